@@ -6,12 +6,14 @@ the same elements (write after write). Where no order gives that, the writes to 
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
 
 from mixr.algebra import scalar
 from mixr.algebra.in_place import may_update_in_place
-from mixr.algebra.kernel_spec import KernelSpec
+from mixr.algebra.index import num_points
+from mixr.algebra.kernel_spec import MAX_BUFFERS, KernelSpec, MapReduce, list_read_buffers
 from mixr.transforms.fuse.buffers import Buffer, Version
 from mixr.transforms.fuse.overwrites import locate, may_overlap
 
@@ -39,12 +41,40 @@ def sort_with_hazards(specs: Sequence[KernelSpec], needs: Mapping[int, list[int]
     for earlier, later in blamed:
         sorter.add(later, earlier)
     try:
-        return list(sorter.static_order())
+        order = list(sorter.static_order())
     except CycleError as error:
         versions = [x for edge in pairwise(error.args[1]) for x in blamed.get(edge, ())]
         if not versions:
             raise
         raise BlockedWrites(versions) from None
+    awaited = {*(number for each in needs.values() for number in each), *(x for x, _ in blamed)}
+    return sorted(order, key=lambda number: number not in awaited and is_counter(specs[number]))
+
+
+def is_counter(spec: KernelSpec) -> bool:
+    """Tell whether a kernel updates one element in place, as each layer's count of tokens is.
+
+    Those that nothing waits for go last, where they are one launch and stand between no others.
+    """
+    is_scalar = isinstance(spec, MapReduce) and num_points(spec.axes) == 1
+    is_plain = is_scalar and not scalar.find_reductions(spec.roots)
+    return is_plain and all(isinstance(store.buffer, Version) for store in spec.stores)
+
+
+def join_counters(first: KernelSpec, second: KernelSpec) -> KernelSpec | None:
+    """Return one kernel for two such updates, if neither touches what the other writes."""
+    if not is_counter(first) or not is_counter(second):
+        return None
+    (own, written), (others, later) = map(list_memories, (first, second))
+    are_apart = written.isdisjoint(others | later) and later.isdisjoint(own)
+    if not are_apart or len(own | others) > MAX_BUFFERS:
+        return None
+    return replace(first, stores=first.stores + second.stores)
+
+
+def list_memories(spec: KernelSpec) -> tuple[set[Buffer], set[Buffer]]:
+    """Return the memories that a kernel reads, and those that it writes."""
+    return {x.whole for x in list_read_buffers(spec)}, {x.buffer.whole for x in spec.stores}
 
 
 def _list_hazards(

@@ -30,7 +30,7 @@ from mixr.transforms.fuse.costs import enlarge
 from mixr.transforms.fuse.elements import Elements, is_anchor
 from mixr.transforms.fuse.followers import join_follower, may_lead
 from mixr.transforms.fuse.graph import Anchor, Graph
-from mixr.transforms.fuse.hazards import BlockedWrites, sort_with_hazards
+from mixr.transforms.fuse.hazards import BlockedWrites, join_counters, sort_with_hazards
 from mixr.transforms.fuse.map_reduce import build_copy, build_map_reduce, find_repeated_sums
 from mixr.transforms.fuse.numerics import Numerics
 from mixr.transforms.fuse.ordered import build_ordered, build_scatter_in_place
@@ -353,6 +353,8 @@ def _fuse_siblings(kernels: list[PlannedKernel]) -> list[PlannedKernel]:
             sibling = done[-1 - distance]
             sources = sibling.sources + kernel.sources
             done[-1 - distance] = PlannedKernel(spec, sources, prepares=sibling.prepares)
+        elif done and (spec := join_counters(done[-1].spec, kernel.spec)):
+            done[-1] = PlannedKernel(spec, done[-1].sources + kernel.sources)
         else:
             done.append(kernel)
     return done

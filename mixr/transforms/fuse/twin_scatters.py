@@ -8,10 +8,10 @@ from typing import TypeGuard
 from mixr.algebra.hints import hint
 from mixr.algebra.in_place import read_stored, updates_in_place
 from mixr.algebra.index import RangeCheck, Var, num_points
-from mixr.algebra.kernel_spec import KernelSpec, Scatter, list_read_buffers
+from mixr.algebra.kernel_spec import KernelSpec, Scatter
 from mixr.algebra.scalar import InRange, apply
 from mixr.dtypes import i1
-from mixr.transforms.fuse.buffers import Buffer
+from mixr.transforms.fuse.hazards import list_memories
 from mixr.transforms.kernel.siblings import MAX_DISTANCE
 
 MAX_ELEMENTS = 1 << 16
@@ -26,9 +26,9 @@ def join_twin(spec: KernelSpec, earlier: Iterable[KernelSpec]) -> tuple[int, Sca
     """
     if not _may_join(spec):
         return None
-    reads, writes = _list_memories(spec)
+    reads, writes = list_memories(spec)
     for number, other in enumerate(islice(earlier, MAX_DISTANCE)):
-        other_reads, other_writes = _list_memories(other)
+        other_reads, other_writes = list_memories(other)
         can_wait = other_writes.isdisjoint(reads | writes) and other_reads.isdisjoint(writes)
         if can_wait and _may_join(other) and _describe(other) == _describe(spec):
             return number, _merge(other, spec)
@@ -45,10 +45,6 @@ def _may_join(spec: KernelSpec) -> TypeGuard[Scatter]:
 
 def _describe(spec: Scatter) -> tuple[object, ...]:
     return spec.groups, spec.position, spec.acc
-
-
-def _list_memories(spec: KernelSpec) -> tuple[set[Buffer], set[Buffer]]:
-    return {x.whole for x in list_read_buffers(spec)}, {x.buffer.whole for x in spec.stores}
 
 
 def _merge(first: Scatter, second: Scatter) -> Scatter:

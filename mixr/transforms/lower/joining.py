@@ -17,7 +17,7 @@ from mixr.dialects import host, kernel
 from mixr.dialects.kernel import spec as kernel_spec
 from mixr.schedules.common.space import Candidate, PerfConfig
 from mixr.schedules.gpu.skinny import problem as skinny
-from mixr.schedules.gpu.skinny.kernel import RING, list_candidates
+from mixr.schedules.gpu.skinny.kernel import RING, Place, list_candidates
 from mixr.transforms.lower import choices
 from mixr.transforms.lower.identity import KernelIdentity
 
@@ -33,8 +33,7 @@ class JoinedRun:
     needed: set[SSAValue]
     """Of the buffers that it writes, later ops read these."""
     pin: PerfConfig | None
-    is_early: bool
-    """It may read its weights while earlier launches run."""
+    place: Place
     key: Hashable
     """Runs with equal keys differ only in their buffers."""
 
@@ -44,7 +43,7 @@ class JoinedRun:
     def choose_schedule(self, gpu: targets.Gpu) -> Candidate:
         problem = skinny.join(self.read_specs(), self.needed)
         assert problem is not None
-        candidates = list_candidates(problem, gpu, self.is_early)
+        candidates = list_candidates(problem, gpu, self.place)
         return self.pin.pick(candidates) if self.pin else next(candidates)
 
 
@@ -84,7 +83,9 @@ def find_runs(
         if (key := _describe([identities[op] for op in run])) not in verdicts:
             written = {buffer for op in run for buffer in _list_written(op)}
             problem = skinny.join([*map(read_spec, run)], written)
-            verdicts[key] = bool(problem and next(list_candidates(problem, target, False), None))
+            verdicts[key] = bool(
+                problem and next(list_candidates(problem, target, Place.FIRST), None)
+            )
         return verdicts[key]
 
     spans, end = list[range](), 0
@@ -98,8 +99,13 @@ def find_runs(
             spans.append(range(start, end := last))
     if sum(map(len, spans)) == 1 and ops[spans[0][0]] not in pins:
         return []
-    runs = ([ops[i] for i in span] for span in spans)
-    return [_make_run(run, identities, pins, i > 0, target) for i, run in enumerate(runs)]
+    runs: list[JoinedRun] = []
+    for span in spans:
+        follows_attention = isinstance(ops[span.start - 1], kernel.AttentionOp)
+        place = Place.AFTER_GAP if follows_attention else Place.LATER
+        run = ops[span.start : span.stop]
+        runs.append(_make_run(run, identities, pins, place if runs else Place.FIRST))
+    return runs
 
 
 def _describe(identities: Sequence[KernelIdentity]) -> Hashable:
@@ -119,13 +125,8 @@ def _make_run(
     ops: list[kernel.KernelOp],
     identities: Mapping[kernel.KernelOp, KernelIdentity],
     pins: Mapping[kernel.KernelOp, PerfConfig],
-    follows_run: bool,
-    gpu: targets.Gpu,
+    place: Place,
 ) -> JoinedRun:
-    """The first run lets no later launch start until all work before the call has ended.
-
-    So each later one may read arguments and constants at any time.
-    """
     own = [identities[op] for op in ops]
     buffers = [*dict.fromkeys(buffer for each in own for buffer in each.buffers)]
     inner = {each for op in ops for each in op.walk()}
@@ -137,8 +138,8 @@ def _make_run(
     }
     products = (op for op in ops if isinstance(op, kernel.ContractOp))
     weights = (skinny.find_weight_buffers(_read_spec(op)) for op in products)
-    is_settled = all(host.is_read_only(buffer) for each in weights for buffer in each)
-    is_early = follows_run and is_settled and gpu.has_pdl
+    if not all(host.is_read_only(buffer) for each in weights for buffer in each):
+        place = Place.FIRST
     pin = next((pins[op] for op in ops if op in pins), None)
-    key = _describe(own), tuple(x in needed for x in buffers), is_early, str(pin)
-    return JoinedRun(ops, buffers, needed, pin, is_early, key)
+    key = _describe(own), tuple(x in needed for x in buffers), place, str(pin)
+    return JoinedRun(ops, buffers, needed, pin, place, key)

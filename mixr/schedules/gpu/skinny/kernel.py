@@ -15,6 +15,7 @@ The next launch may start once this one's last copies have, so that memory does 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from itertools import accumulate
 
 from xdsl.ir import SSAValue
@@ -96,26 +97,41 @@ class _Tiling:
         return 2 * self.k_warps * self.stages * STAGE + rows * (2 * self.pitch + sums)
 
 
-def list_candidates(problem: SkinnyProducts, gpu: Gpu, is_early: bool) -> Iterator[Candidate]:
-    """Yield the tilings that fit. If `is_early`, the weights are read before earlier launches end."""
+class Place(IntEnum):
+    """A launch's place in its call says how soon it may read its weights, and let the next launch start."""
+
+    FIRST = 0
+    """Earlier work may yet write the weights. Until that has ended, it lets no later launch start."""
+    LATER = 1
+    AFTER_GAP = 2
+    """The kernel before it leaves memory idle, as an attention over a short cache does."""
+
+
+def list_candidates(problem: SkinnyProducts, gpu: Gpu, place: Place) -> Iterator[Candidate]:
+    """Yield the tilings that fit. Short blocks even out best, so each takes few tiles by default."""
     rows, slices = problem.row.extent, ceil_div(problem.k.extent, SLICE)
     least = next_power_of_two(ceil_div(rows * PAIRS, gpu.warp_size))
     warps = max(least, min(8, next_power_of_two(slices)))
     tiles = _Tiling(problem, gpu, warps, 1, 1, 0).first_tiles[-1]
-    persistent = [ceil_div(tiles, n * gpu.multiprocessors) for n in (1, 2, 3)]
+    resident = gpu.shared_bytes_per_block // _Tiling(problem, gpu, warps, 3, 1, 0).shared_bytes
+    persistent = [ceil_div(tiles, n * gpu.multiprocessors) for n in (max(1, resident), 1, 2)]
     # Each block reads all the rows, which must be little beside its weights.
-    usual = persistent[0] if rows > 2 else 1
+    usual = persistent[0] if resident < 2 else min(persistent[0], ceil_div(rows, 2))
 
     def build(**knobs: int) -> ScheduledKernel:
-        kernel = _SkinnyKernel(_Tiling(problem, gpu, **knobs), is_early).build()
+        kernel = _SkinnyKernel(_Tiling(problem, gpu, **knobs), place != Place.FIRST).build()
         return add_copies(kernel, problem.copies, gpu)
+
+    def count_resident(ring: int) -> int:
+        tiling = _Tiling(problem, gpu, warps, ring, usual, 0)
+        return min(3, gpu.shared_bytes_per_block // tiling.shared_bytes)
 
     for each in enumerate_candidates(
         build,
         k_warps=(warps, *(n for n in (4, 8, 16) if n >= least)),
-        ring=(4, 3, 2, 6, 8),
-        tiles_per_block=(usual, 1, *persistent),
-        lead=(0, 2, 4),
+        ring=(max(4, 3, key=count_resident), 4, 3, 2, 6, 8),
+        tiles_per_block=(usual, 1, 2, 4, *persistent),
+        lead=(2 * (place == Place.AFTER_GAP), 0, 2),
     ):
         room = gpu.shared_bytes_per_block - RESERVE_BYTES
         if _Tiling(problem, gpu, **each.knobs).shared_bytes <= room:
@@ -183,7 +199,8 @@ class _SkinnyKernel:
     def _wait_for_earlier_launches(self) -> None:
         if self.t.gpu.has_pdl:
             holds_next = self.trigger >= -1 or not self.is_early
-            self.b.grid_dependency_wait(holds_next=holds_next, settled=self.problem.weight_buffers)
+            settled = self.problem.weight_buffers if self.is_early else ()
+            self.b.grid_dependency_wait(holds_next=holds_next, settled=settled)
 
     def _branch(self, *checks: RangeCheck) -> AbstractContextManager[None]:
         if predicate := simplify_predicate(checks):
