@@ -75,6 +75,7 @@ class CudaStandIn:
     """The method `Name` is the library's function `cuName`. What it returns is recorded in `calls`."""
 
     def __init__(self):
+        self.version = 13000
         self.calls = []
         """Each call is its name, followed by its decoded arguments."""
         self.executed = []
@@ -142,6 +143,9 @@ class CudaStandIn:
 
     def Init(self, flags):
         assert flags == 0
+
+    def DriverGetVersion(self, version):
+        version.value = self.version
 
     def GetErrorString(self, status, text):
         text.value = b"out of memory"

@@ -15,7 +15,7 @@ typedef struct { function *kernel; unsigned blocks, threads; void *values[128]; 
 typedef struct { int count; launch launches[MOST]; } graph;
 typedef struct { graph *capturing; } stream;
 
-char arch[256] = "gfx90a:sramecc+:xnack-";
+char arch[256] = "gfx90a:sramecc+:xnack-", first_arch[256];
 int cards = 2, device, capture_mode, live_objects, launches, replays, failure;
 size_t memory_left = 1 << 30;
 int (*address_count)(const void *image);
@@ -42,7 +42,7 @@ int hipGetDevicePropertiesR0600(char *facts, int ordinal) {
   sprintf(facts, "Stand-in %d", ordinal);
   int *words = (int *)facts;
   words[348 / 4] = 1700000, words[388 / 4] = 110, words[608 / 4] = 1600000, words[612 / 4] = 4096, words[616 / 4] = 1 << 12;
-  strcpy(facts + 1160, arch);
+  strcpy(facts + 1160, !ordinal && *first_arch ? first_arch : arch);
   return OK;
 }
 

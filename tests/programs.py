@@ -17,6 +17,7 @@ from mixr.frontend.graph_builder import GraphBuilder
 from mixr.reference.inputs import draw_arguments
 from mixr.runtime.gpu import find_card
 from mixr.schedules.common.space import parse_perf_configs
+from mixr.targets.chips import SMALLER_RDNA3
 from mixr.verification.reference_run import ReferenceRun
 
 ROOT = Path(__file__).parents[1]
@@ -39,8 +40,13 @@ class Device:
 
 
 CPU = Device("cpu")
-SIMULATORS = [Device(name, simulate=True) for name in targets.GPUS]
+SIMULATORS = [
+    Device(x.name, simulate=True) for x in targets.GPUS.values() if x not in SMALLER_RDNA3
+]
+"""The smaller chips of RDNA 3 have the instructions of gfx1100, so only test_chips.py takes them."""
 CARDS = [Device(name) for name, chip in targets.GPUS.items() if find_card(chip)]
+CARDS = [card for card in CARDS if card.target != "sm_75"] or CARDS
+"""On a later card, only test_chips.py runs the code for sm_75."""
 
 
 class Graph(GraphBuilder):

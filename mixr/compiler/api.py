@@ -29,7 +29,7 @@ from mixr.runtime.input_shapes import InputShapes, Shape, check_shape
 from mixr.runtime.plan_reader import read_signature
 from mixr.runtime.program import Program, allow_overrides
 from mixr.runtime.resources import Resources
-from mixr.support.errors import Error, report_resource_errors
+from mixr.support.errors import Error, note_once, report_resource_errors
 from mixr.transforms.graph.precision import check_request
 from mixr.transforms.pipeline_parser import Passes, resolve_passes
 
@@ -158,22 +158,28 @@ def choose_target(function: FuncOp, name: str, ordinal: int | None = None) -> ta
 def resolve_target(
     name: str, location: str | None = None, ordinal: int | None = None
 ) -> targets.Target:
-    """Return the named target, fitted to its card. `auto` is the GPU that is present, or the CPU."""
+    """Return the named target, fitted to its card. `auto` is the first card that fits, or the CPU."""
     if not isinstance(name, str):
         raise Error(f"a target is a name such as 'cpu' or 'sm_90a', not {name!r}")
     if name not in ("auto", *gpu.PLATFORMS):
         return gpu.fit_to_card(targets.get_target(name, location), ordinal)
     platforms = gpu.PLATFORMS if name == "auto" else [name]
-    card = next(filter(None, (gpu.find_current_card(each, ordinal) for each in platforms)), None)
-    others = f"use cpu, or name a chip to compile for or simulate: {', '.join(targets.GPUS)}"
-    if card is None:
-        if name == "auto":
-            return targets.host()
+    unfit: list[str] = []
+    for card in (card for each in platforms for card in gpu.list_candidates(each, ordinal)):
+        if supported := [each for each in card.targets if each in targets.GPUS]:
+            return gpu.fit_to_card(targets.GPUS[supported[0]], card.ordinal)
+        unfit.append(f"the {card.name} ({card.chip})")
+    problem = f"there is no back end for {' or '.join(dict.fromkeys(unfit))}"
+    # A card that `device=` names must be the one that runs.
+    if name == "auto" and (ordinal is None or not unfit):
+        if unfit:
+            note_once(f"{problem}, so the target is cpu")
+        return targets.host()
+    if not unfit:
         maker = {"cuda": "an NVIDIA GPU", "hip": "an AMD GPU with ROCm 6 or later"}[name]
-        raise Error(f"the target '{name}' needs {maker}, and none is here; {others}")
-    if not (supported := [each for each in card.targets if each in targets.GPUS]):
-        raise Error(f"there is no back end for the {card.name} ({card.chip}); {others}")
-    return gpu.fit_to_card(targets.GPUS[supported[0]], ordinal)
+        problem = f"the target '{name}' needs {maker}, and none is here"
+    chips = ", ".join(targets.GPUS)
+    raise Error(f"{problem}; use cpu, or name a chip to compile for or simulate: {chips}")
 
 
 def read_source(source: Source) -> ModuleOp:

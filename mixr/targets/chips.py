@@ -59,6 +59,8 @@ class Gpu(Target):
     """With cp.async, a thread copies from global to shared memory without a register."""
     has_ldmatrix: bool = False
     """With ldmatrix, a warp reads a tile in an operand's layout, and can transpose it."""
+    has_paired_cvt: bool = False
+    """One instruction rounds two f32 to a pair of 16-bit floats."""
     wgmma_inputs: tuple[DType, ...] = ()
     """wgmma multiplies these types. A chip with wgmma also has TMA and mbarriers."""
     max_cluster: int = 1
@@ -115,6 +117,21 @@ SM80 = Gpu(
     instructions=instructions.AMPERE,
     has_cp_async=True,
     has_ldmatrix=True,
+    has_paired_cvt=True,
+)
+# This is a Titan RTX. A T4 has 40 multiprocessors.
+SM75 = replace(
+    SM80,
+    name="sm_75",
+    sms_per_gpc=(72,),
+    shared_bytes_per_block=64 * KiB,
+    cache_bytes=6 * MiB,
+    bytes_per_cycle=380,
+    rates=(("f16", 1024), ("i8", 2048), ("f32", 128), ("f64", 4)),
+    megahertz=1770,
+    instructions=instructions.TURING,
+    has_cp_async=False,
+    has_paired_cvt=False,
 )
 # Cards differ in which multiprocessors are fused off. These GPCs hold as few clusters as any seen.
 SM90 = replace(
@@ -204,5 +221,49 @@ GFX1201 = replace(
     megahertz=2970,
 )
 
-GPUS = {gpu.name: gpu for gpu in (SM80, SM90, GFX90A, GFX942, GFX950, GFX1100, GFX1200, GFX1201)}
+# An MI100, an RX 6900 XT, an RX 7800 XT, an RX 7600, and the Radeon 780M, 890M and 8060S. The last
+# three share the memory of their processor.
+GFX908 = replace(
+    GFX90A,
+    name="gfx908",
+    sms_per_gpc=(120,),
+    bytes_per_cycle=820,
+    rates=(("f16", 1024), ("bf16", 512), ("i8", 1024), ("f32", 256), ("f64", 64)),
+    megahertz=1502,
+    instructions=instructions.CDNA1,
+)
+GFX1030 = replace(
+    GFX1100,
+    name="gfx1030",
+    sms_per_gpc=(40,),
+    registers_per_block=128 * KiB,
+    cache_bytes=128 * MiB,
+    bytes_per_cycle=230,
+    rates=(("f32", 256), ("f64", 16)),
+    megahertz=2250,
+    truncation_error_per_term=0.0,
+    instructions=(),
+)
+SMALLER_RDNA3 = [
+    replace(
+        GFX1100,
+        name=name,
+        sms_per_gpc=(count,),
+        registers_per_block=registers * KiB,
+        cache_bytes=cache * MiB,
+        bytes_per_cycle=bandwidth,
+        megahertz=megahertz,
+    )
+    for name, count, registers, cache, bandwidth, megahertz in [
+        ("gfx1101", 30, 192, 64, 256, 2430),
+        ("gfx1102", 16, 128, 32, 108, 2655),
+        ("gfx1103", 6, 128, 2, 43, 2800),
+        ("gfx1150", 8, 128, 2, 41, 2900),
+        ("gfx1151", 20, 192, 32, 88, 2900),
+    ]
+]
+
+_NVIDIA, _CDNA = (SM75, SM80, SM90), (GFX908, GFX90A, GFX942, GFX950)
+_RDNA = GFX1030, GFX1100, *SMALLER_RDNA3, GFX1200, GFX1201
+GPUS = {gpu.name: gpu for gpu in (*_NVIDIA, *_CDNA, *_RDNA)}
 ALIASES = {"sm_90": "sm_90a"} | dict.fromkeys(("sm_86", "sm_89", "sm_100", "sm_120"), "sm_80")

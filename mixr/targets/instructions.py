@@ -136,8 +136,30 @@ def _wmma(name: str, inputs: DType, elements: str, half: str, d: Fragment) -> Mm
 
 
 AMPERE = _mma_sync(f16, "f16"), _mma_sync(bf16, "bf16"), _mma_sync(i8, "s8"), _mma_sync(f32, "tf32")
+TURING = (
+    MmaInstruction(
+        "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32",
+        f16,
+        a=Fragment.parse("k1 m8", "k2 k4 m1 m2 m4"),
+        b=Fragment.parse("k1", "k2 k4 n1 n2 n4"),
+        d=Fragment.parse("n1 m8", "n2 n4 m1 m2 m4"),
+    ),
+    MmaInstruction(
+        "mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32",
+        i8,
+        a=Fragment.parse("k1 k2", "k4 k8 m1 m2 m4"),
+        b=Fragment.parse("k1 k2", "k4 k8 n1 n2 n4"),
+        d=Fragment.parse("n1", "n2 n4 m1 m2 m4"),
+    ),
+)
 
 _MFMA_F32 = _mfma("f32.16x16x4f32", f32, 4, rounding="chained")
+CDNA1 = (
+    _mfma("f32.16x16x16f16", f16, 16),
+    _mfma("f32.16x16x8bf16", bf16, 8),
+    _mfma("i32.16x16x16i8", i8, 16),
+    _MFMA_F32,
+)
 CDNA2 = (
     _mfma("f32.16x16x16f16", f16, 16, flushes=True),
     _mfma("f32.16x16x16bf16.1k", bf16, 16, flushes=True),

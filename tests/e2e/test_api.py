@@ -103,7 +103,7 @@ def test_without_a_gpu_nothing_is_simulated_unasked():
         (lambda p: mixr.compile(TEXT, "tpu"), "no back end for the target 'tpu'"),
         (
             lambda p: mixr.compile(TEXT, "gfx803"),
-            "use one of auto, cpu, cuda, hip, sm_80, .*gfx942",
+            "use one of auto, cpu, cuda, hip, sm_75, .*gfx942",
         ),
         (lambda p: mixr.compile(TEXT, "cpu", function="h"), "no function @h"),
         (lambda p: mixr.compile("absent.mlir", "cpu"), "absent.mlir: error: cannot read"),

@@ -49,8 +49,8 @@ class StandIn:
         return c_int.in_dll(self.library, name).value
 
     def __setitem__(self, name, value):
-        type = ctypes.c_char * 256 if name == "arch" else c_int
-        type.in_dll(self.library, name).value = value.encode() if name == "arch" else value
+        type = ctypes.c_char * 256 if "arch" in name else c_int
+        type.in_dll(self.library, name).value = value.encode() if "arch" in name else value
 
     def _kernel(self, image):
         def loaded(
@@ -80,7 +80,7 @@ def hip(monkeypatch):
     monkeypatch.setenv("MIXR_HIP_LIBRARY", str(build_library("hip_stand_in")))
     for name, value in {"cards": 2, "device": 0, "failure": 0, "memory_left": 1 << 30}.items():
         stand_in[name] = value
-    stand_in["arch"] = "gfx90a:sramecc+:xnack-"
+    stand_in["arch"], stand_in["first_arch"] = "gfx90a:sramecc+:xnack-", ""
     Hip.load.cache_clear()
     yield stand_in
     Hip.load.cache_clear()
@@ -171,6 +171,13 @@ def test_the_emitted_llvm_ir(form, chip, hip):
     assert check(FORMS[form](), HIP).target == chip
 
 
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("chip", ["gfx908", "gfx1030", "gfx1151"])
+def test_the_emitted_bf16_product_of_further_chips(chip, hip):
+    hip["arch"] = chip
+    assert check(dot("bf16"), HIP).target == chip
+
+
 def test_buffers_too_large_for_a_buffer_instruction(hip, monkeypatch):
     monkeypatch.setenv("MIXR_CACHE", "")
     monkeypatch.setattr("mixr.backends.llvm.amdgpu.OUT_OF_RANGE", 1)
@@ -190,6 +197,24 @@ def test_auto_picks_the_card_and_leaves_the_thread_as_it_was(hip):
     program(np.ones((4, 50), np.float32))
     assert (program.target, program._device.name) == ("gfx90a", "Stand-in 1")
     assert (hip["device"], hip["capture_mode"]) == (0, 0)
+
+
+def test_auto_passes_over_a_card_that_has_no_back_end(hip, capsys):
+    hip["first_arch"] = "gfx90c"
+    for target in "auto", "hip", "gfx90a":
+        program = check(two_kernels(), Device(target))
+        assert (program.target, program._device.name) == ("gfx90a", "Stand-in 1")
+    with pytest.raises(mixr.Error, match="no back end for the Stand-in 0"):
+        mixr.compile(two_kernels(), device=0)
+    hip["arch"] = "gfx803"
+    assert not capsys.readouterr().err and mixr.compile(two_kernels()).target == "cpu"
+    assert "(gfx90c) or the Stand-in 1 (gfx803), so the target is cpu" in capsys.readouterr().err
+
+
+def test_a_runtime_that_is_too_old_is_passed_over(hip, monkeypatch, capsys):
+    monkeypatch.setenv("MIXR_HIP_LIBRARY", str(build_library("amd_lanes")))
+    assert mixr.compile(two_kernels()).target == "cpu"
+    assert "is older than ROCm 6" in capsys.readouterr().err
 
 
 def test_later_runs_replay_a_graph_and_nothing_leaks(hip):
@@ -240,7 +265,7 @@ def test_perf_and_a_saved_program(hip, tmp_path):
     "name, value, target, complaint",
     [
         ("cards", 0, "hip", "needs an AMD GPU with ROCm 6 or later, and none is here; use cpu"),
-        ("arch", "gfx803", "auto", "no back end for the Stand-in 0 (gfx803); use cpu"),
+        ("arch", "gfx803", "hip", "or the Stand-in 1 (gfx803); use cpu"),
         ("memory_left", 100, "hip", "the GPU is out of memory: it has no room for"),
         ("failure", 700, "hip", "a kernel faulted on the GPU: an illegal memory access"),
     ],
@@ -263,5 +288,6 @@ def test_a_library_that_cannot_be_loaded(hip, monkeypatch):
 
 def test_the_targets_that_each_nvidia_card_runs():
     later = [targets_for(card) for card in ((8, 0), (8, 6), (8, 9), (10, 0), (12, 0))]
-    assert later == [("sm_80",)] * 5
-    assert (targets_for((7, 5)), targets_for((9, 0))) == ((), ("sm_90a", "sm_80"))
+    assert later == [("sm_80", "sm_75")] * 5
+    assert (targets_for((7, 0)), targets_for((7, 5))) == ((), ("sm_75",))
+    assert targets_for((9, 0)) == ("sm_90a", "sm_80", "sm_75")

@@ -192,7 +192,7 @@ class AmdgpuPrinter(GpuPrinter):
         if dtype.bytes == 1:
             type = "i64" if len(words) == 2 and not wmma else self._choose_access_type(count)[0]
         else:
-            scalar = "i16" if dtype is bf16 and (wmma or count == 4) else scalar
+            scalar = "i16" if dtype is bf16 and (wmma or count <= 4) else scalar
             type = f"<{count} x {scalar}>" if count > 1 else scalar
         return f"{type} {self.emit(f'bitcast {self.make_vector(words)} to {type}')}"
 

@@ -159,7 +159,8 @@ class NvptxPrinter(GpuPrinter):
     def arith_truncf(self, op: Operation) -> Parts:
         result, source = op.results[0].type, self.typed(op.operands[0])
         if (
-            not self.fills_words(result)
+            not self.gpu.has_paired_cvt
+            or not self.fills_words(result)
             or dtype_of(result).bits != 16
             or dtype_of(op.operands[0].type) is not f32
         ):

@@ -1,5 +1,7 @@
 """This package finds the GPUs that are present, and calls their drivers through ctypes."""
 
+from collections.abc import Iterator
+
 from mixr import targets
 from mixr.runtime.gpu.cuda import Cuda
 from mixr.runtime.gpu.driver import Card
@@ -20,10 +22,18 @@ def find_current_card(platform: str, ordinal: int | None = None) -> Card | None:
     return driver.get_card(ordinal)
 
 
+def list_candidates(platform: str, ordinal: int | None = None) -> Iterator[Card]:
+    """Yield the platform's card of an ordinal, or else all of its cards, the current one first."""
+    if first := find_current_card(platform, ordinal):
+        yield first
+        others = range(first.driver.count_cards() if ordinal is None else 0)
+        yield from (first.driver.get_card(i) for i in others if i != first.ordinal)
+
+
 def find_card(target: targets.Target, ordinal: int | None = None) -> Card | None:
-    """Return the card that is present, if it can run this target's code."""
-    card = find_current_card(target.platform, ordinal) if isinstance(target, targets.Gpu) else None
-    return card if card and target.name in card.targets else None
+    """Return the first card that can run this target's code."""
+    cards = list_candidates(target.platform, ordinal) if isinstance(target, targets.Gpu) else ()
+    return next((card for card in cards if target.name in card.targets), None)
 
 
 def require_card(target: targets.Target, ordinal: int | None) -> Card:

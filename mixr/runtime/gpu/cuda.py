@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
 from functools import cache, lru_cache
+from itertools import compress
 from typing import Any
 
 from mixr.algebra.sizes import is_symbolic
@@ -15,6 +16,8 @@ from mixr.runtime.plan import FIRST_PARAMETER, Launch, TensorMapArgument
 from mixr.support.errors import Error, note
 
 STUB_LIBRARY = 34
+LEAST_VERSION = 12000
+"""CUDA 12.0, in driver 525, is the first that reads PTX 8.0 and loads libraries."""
 ATTRIBUTES = 75, 76, 13, 16, 36, 37, 38
 """These CUdevice_attributes are the major and minor compute capability, the clock, the count of
 SMs, the memory clock, the bus width and the size of L2.
@@ -30,11 +33,10 @@ V2_FUNCTIONS = (
 def targets_for(capability: tuple[int, int]) -> tuple[str, ...]:
     """Return the targets that a card runs, the best first.
 
-    The driver compiles sm_80's PTX for any later card, but sm_90a's only for its own.
+    The driver compiles the PTX of sm_75 and sm_80 for any later card, but sm_90a's only for its own.
     """
-    if capability == (9, 0):
-        return "sm_90a", "sm_80"
-    return ("sm_80",) if capability >= (8, 0) else ()
+    fits = capability == (9, 0), capability >= (8, 0), capability >= (7, 5)
+    return tuple(compress(("sm_90a", "sm_80", "sm_75"), fits))
 
 
 class _LaunchConfig(ctypes.Structure):
@@ -65,7 +67,7 @@ class Cuda(Driver):
     @staticmethod
     @cache
     def load() -> "Cuda | None":
-        """Load and initialise the driver, once. Return None if it is absent or cannot start."""
+        """Load and initialise the driver, once. Return None if it is absent, is too old or cannot start."""
         try:
             library = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
         except OSError:
@@ -74,7 +76,15 @@ class Cuda(Driver):
         if status not in (0, NO_DEVICE, STUB_LIBRARY):
             text = (driver.error_text(status) or b"").decode()
             note(f"the CUDA driver is here, but it cannot start: {text} ({status})")
-        return None if status else driver
+        if status:
+            return None
+        if (
+            version := driver.call_for_result("DriverGetVersion", type=c_int).value
+        ) < LEAST_VERSION:
+            found = f"{version // 1000}.{version % 1000 // 10}"
+            note(f"the NVIDIA driver here is for CUDA {found}; mixr needs 12.0, from driver 525")
+            return None
+        return driver
 
     def error_text(self, status: int) -> bytes | None:
         self.library.cuGetErrorString(status, byref(text := c_char_p()))

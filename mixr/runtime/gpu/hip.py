@@ -12,7 +12,7 @@ from pathlib import Path
 
 from mixr.runtime.gpu.driver import Card, Driver, Enqueue, Parameters
 from mixr.runtime.plan import Launch
-from mixr.support.errors import Error
+from mixr.support.errors import Error, note
 
 PROPERTIES_BYTES = 1472
 # These are offsets in hipDeviceProp_tR0600, which starts with the card's name.
@@ -52,13 +52,20 @@ class Hip(Driver):
     @staticmethod
     @cache
     def load() -> "Hip | None":
-        """Load the first HIP library that is found, once. Return None if there is none."""
+        """Load the first HIP library that is new enough, once. Return None if there is none."""
+        too_old = list[str]()
         for name in _list_library_names():
             try:
-                return Hip(ctypes.CDLL(name))
+                library = ctypes.CDLL(name)
             except OSError as error:
                 if name == os.environ.get("MIXR_HIP_LIBRARY"):
                     raise Error(f"MIXR_HIP_LIBRARY cannot be loaded: {error}") from None
+                continue
+            if hasattr(library, "hipGetDevicePropertiesR0600"):
+                return Hip(library)
+            too_old.append(name)
+        if too_old:
+            note(f"{too_old[0]} is older than ROCm 6, which mixr needs")
         return None
 
     def error_text(self, status: int) -> bytes | None:

@@ -29,7 +29,7 @@ from mixr.schedules.builder import (
 )
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.gpu.common.block import ThreadBlock
-from mixr.schedules.gpu.common.layout import EPILOGUE_N, WARP_M, AccumulatorLayout
+from mixr.schedules.gpu.common.layout import EPILOGUE_N, AccumulatorLayout
 from mixr.schedules.gpu.common.mma import Mma, RegisterOperand, widen_small_floats
 from mixr.schedules.gpu.common.operands import SharedOperand, TiledOperand
 from mixr.targets import Gpu
@@ -67,6 +67,8 @@ class WarpMma(Mma):
         self.instruction_n = self.lanes_per_row * self.columns_per_thread
         self.lanes_along_k = _count_along(a.lane, "k")
         self.k_per_thread = _count_along(a.element, "k")
+        self.least_k_share = 8 // self.inputs.bytes if gpu.has_ldmatrix else self.k_per_thread
+        """A thread has at least this many elements of a slice. One ldmatrix reads two words of it."""
 
         self.vector_width = self.columns_per_thread if gpu.has_ldmatrix else 8
         """A thread has this many adjacent columns. ldmatrix fixes them when it transposes."""
@@ -82,7 +84,7 @@ class WarpMma(Mma):
     @property
     def k_granule(self) -> int:
         """This is the k of one slice."""
-        return self.lanes_along_k * max(self.k_chunk, self.k_per_thread)
+        return self.lanes_along_k * max(self.k_chunk, self.least_k_share)
 
     def find_n_granule(self, b: TiledOperand) -> int:
         return max(LDMATRIX_LINES, self.lanes_per_row * self.vector_width)
@@ -130,7 +132,7 @@ class WarpMma(Mma):
 
     def _make_k_axis(self, k_chunk: int) -> Var:
         """Return the last axis of a fragment, which counts a thread's share of a slice."""
-        return RegisterAxis("e5", max(k_chunk, self.k_per_thread))
+        return RegisterAxis("e5", max(k_chunk, self.least_k_share))
 
     def _locate_k(self, block: ThreadBlock, k_chunk: int) -> tuple[Expr, dict[Var, Expr]]:
         """Return the k of a thread's elements in a slice, and the `take` that merges its two axes."""
@@ -282,7 +284,7 @@ class WarpMma(Mma):
         builder, d = layout.block.b, self.instruction.d
         k_axis, n_axis = a.axes[-1], self._make_n_axis(layout)
         # Axes sort by name. These names put the instruction's m first, then its n, then a register.
-        along_m = RegisterAxis("m0", layout.height // WARP_M)
+        along_m = RegisterAxis("m0", layout.height // d.extent(self.row_name))
         along_n = RegisterAxis("m" if self.is_swapped else "m1", n_axis.extent)
 
         def locate_row(register: Var, fragment: Fragment) -> Expr:
