@@ -82,7 +82,7 @@ def test_without_a_gpu_nothing_is_simulated_unasked():
     assert mixr.compile(TEXT).target == "cpu"
     with pytest.raises(mixr.Error, match="needs an NVIDIA GPU"):
         mixr.compile(TEXT, "cuda")
-    with pytest.raises(mixr.Error, match="needs an AMD GPU.*use cpu.*sm_80, sm_90a, gfx90a"):
+    with pytest.raises(mixr.Error, match="needs an AMD GPU.*use cpu.*sm_80, sm_90a, gfx908"):
         mixr.compile(TEXT, "hip")
     with pytest.raises(mixr.Error, match="simulate=True"):
         mixr.compile(TEXT, "sm_90a")(X, Y)
