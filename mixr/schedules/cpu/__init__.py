@@ -66,21 +66,24 @@ def list_unranked_candidates(spec: KernelSpec, cpu: Cpu) -> Iterator[Candidate]:
     """Yield further schedules that stored pins and winners may name. The tuner does not try them."""
     if isinstance(spec, Contract):
         yield from _list_gemm_candidates(split_phases(spec, only_coprime=True), None, cpu)
+        planar = PlanarConvolution.match(spec)
+        yield from _list_gemm_candidates(split_phases(spec), planar, cpu, keeps_weights_narrow=False)
 
 
 def _list_gemm_candidates(
-    spec: Contract, planar: PlanarConvolution | None, cpu: Cpu
+    spec: Contract, planar: PlanarConvolution | None, cpu: Cpu, keeps_weights_narrow: bool = True
 ) -> Iterator[Candidate]:
     """Rank the direct GEMMs, the Winograd convolutions and the planar ones together."""
     if not spec.k:
         spec = replace(spec, k=(Var("depth", 1),))
-    problems = _list_gemm_problems(spec, cpu)
+    problems = _list_gemm_problems(spec, cpu, keeps_weights_narrow)
     estimates: list[gemm_space.RankedCandidate] = []
     for problem in problems:
         estimates += gemm_space.estimate_candidates(problem)
         estimates += winograd_space.estimate_candidates(problem)
-    # A dot instruction multiplies several input channels at once, which planes keep apart.
-    if planar and all(problem.instruction.k_pack == 1 for problem in problems):
+    # A dot instruction multiplies several input channels at once, which planes keep apart, and so
+    # does a word of levels.
+    if planar and all(problem.k_unit == 1 for problem in problems):
         estimates += convolution_space.estimate_candidates(planar, cpu)
     distinct: dict[tuple[int, ...], Candidate] = {}
     has_variants = is_symbolic(num_points(spec.axes))
@@ -94,7 +97,7 @@ def _list_gemm_candidates(
     return chain(distinct.values(), map_reduce.list_direct_candidates(spec.to_map_reduce(), cpu))
 
 
-def _list_gemm_problems(spec: Contract, cpu: Cpu) -> list[CpuGemmProblem]:
+def _list_gemm_problems(spec: Contract, cpu: Cpu, keeps_weights_narrow: bool) -> list[CpuGemmProblem]:
     """List the ways to give a GEMM to the micro-kernel. Vectors may run along n or along m."""
     if depthwise := CpuGemmProblem.match_depthwise(spec, cpu):
         return [depthwise]
@@ -102,10 +105,13 @@ def _list_gemm_problems(spec: Contract, cpu: Cpu) -> list[CpuGemmProblem]:
         CpuGemmProblem.create(spec, cpu),
         CpuGemmProblem.create(spec.transpose(), cpu, is_swapped=True),
     ]
+    if not keeps_weights_narrow:
+        problems = [replace(problem, keeps_weights_narrow=False) for problem in problems]
     if has_little_reuse(spec, tile=16):
         return [problem for problem in problems if _is_gemv(problem)]
     # The other side would need the weights as they are, beside their packed copy.
-    return [x for x in problems if x.shared_width and not x.epilogue.transposes] or problems
+    packed = (x for x in problems if x.shared_width or x.quantized)
+    return [problem for problem in packed if not problem.epilogue.transposes] or problems
 
 
 def _is_gemv(problem: CpuGemmProblem) -> bool:

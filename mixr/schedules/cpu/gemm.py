@@ -34,7 +34,8 @@ from mixr.algebra.index import (
 from mixr.algebra.sizes import is_symbolic
 from mixr.dialects import host
 from mixr.dialects.syntax import buffer_type, length_of
-from mixr.schedules.builder import Value
+from mixr.dtypes import DType, i8, i16
+from mixr.schedules.builder import RegisterAxis, Value
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.cpu.access import CpuEvaluator
@@ -48,6 +49,7 @@ from mixr.schedules.cpu.even_blocks import (
     locate_box,
 )
 from mixr.schedules.cpu.gemm_blocking import BlockRows, CacheBlocking
+from mixr.schedules.cpu.integer_ranges import fits
 from mixr.schedules.cpu.loops import (
     assume_below,
     clamp_below,
@@ -62,6 +64,7 @@ from mixr.schedules.cpu.packing import (
     count_k_box,
     read_rhs_in_place,
 )
+from mixr.schedules.cpu.quantized_panels import BlockDecoder, QuantizedTables
 from mixr.schedules.cpu.repair import AccumulatorRows, repair_rows
 from mixr.schedules.cpu.scratch import ScratchMatrix
 
@@ -74,6 +77,9 @@ def build_gemm(blocking: CacheBlocking) -> ScheduledKernel:
     gemm = _CpuGemm(blocking)
     with gemm.b.parallel(blocking.tasks) as task:
         gemm.compute_block(task)
+    if tables := gemm.tables:
+        prepacks = tables.build_prepacks()
+        return ScheduledKernel(gemm.b, blocking.tasks, host_ops=tables.allocs, init_kernels=prepacks)
     if gemm.weights is None:
         return ScheduledKernel(gemm.b, blocking.tasks)
     prepack = _build_prepack(blocking, gemm.weights.result)
@@ -122,7 +128,11 @@ class _CpuGemm:
         self.b = self.evaluator.b
         self.weights: host.AllocOp | None = None
         """This buffer holds the prepacked B, if there is one."""
-        if self.problem.prepacks_rhs:
+        self.tables: QuantizedTables | None = None
+        """Quantized weights are prepacked in these instead."""
+        if self.problem.quantized:
+            self.tables = QuantizedTables(self.problem, self.microkernel.lanes)
+        elif self.problem.prepacks_rhs:
             columns = num_points(self.spec.batch) * math.prod(blocking.prepacked_n)
             length = columns * blocking.k.count * blocking.padded_block_k
             type = buffer_type(self.problem.packed_rhs.type, length)
@@ -166,9 +176,13 @@ class _CpuGemm:
                     for height, read in self._branch_on_tile(
                         strip, panel, point, k_box, n_span, rhs
                     ):
-                        tile = microkernel.multiply(
-                            b, steps, panel, lhs_rows[:height], read, prefetch
-                        )
+                        if self.problem.decodes_in_registers:
+                            decoder = self._make_decoder(task, steps, n_span)
+                            tile = decoder.multiply(panel, lhs_rows[:height])
+                        else:
+                            tile = microkernel.multiply(
+                                b, steps, panel, lhs_rows[:height], read, prefetch
+                            )
                         if compensation:
                             excess = [compensation.load(ZERO, column) for column in columns]
                             tile = subtract_compensation(tile, excess)
@@ -304,25 +318,51 @@ class _CpuGemm:
         """Return a reader of the block of B, and a prefetcher of the next block if that pays."""
         b, evaluator, blocking, problem = self.b, self.evaluator, self.blocking, self.problem
         rhs = problem.packed_rhs
-        if problem.reads_rhs_in_place:
+        if problem.reads_rhs_in_place or problem.decodes_in_registers:
             return read_rhs_in_place(evaluator, rhs, point, k_box, n_span), None
         if self.weights is None:
-            scratch = b.allocate_scratch(rhs.type, blocking.padded_block_k * n_span.size)
-            panels = _lay_out_panels(evaluator, blocking, scratch, ZERO, k_box)
-            panels.pack(rhs, point, n_span.round_count(b, self.microkernel.nr))
+            panels = self._allocate_panels(rhs.type, k_box, n_span)
+            if self.tables:
+                self._make_decoder(task, k_box, n_span).fill(panels)
+            else:
+                panels.pack(rhs, point, n_span.round_count(b, self.microkernel.nr))
             return panels.load, None
 
         weights = b.argument(self.weights.result)
         block = blocking.number_rhs_block(b, task, k_block, blocking.k.count)
         run_size = blocking.padded_block_k * blocking.prepacked_n[1]
         panels = _lay_out_panels(evaluator, blocking, weights, block * run_size, k_box)
+        read = self._widen_bytes(panels, k_box, n_span) if problem.widens_bytes else panels.load
         stays_in_cache = length_of(weights.type) * rhs.type.bytes <= problem.cpu.cache_bytes // 4
         if stays_in_cache or (problem.has_few_rows and not self.microkernel.has_short_strips):
-            return panels.load, None
+            return read, None
         next_block = blocking.number_next_rhs_block(b, task, k_block, blocking.k.count)
         start = b.bind_variable(next_block, length_of(weights.type)) * run_size
         count = rows.count if rows.is_even else blocking.m.size
-        return panels.load, blocking.make_prefetcher(panels, start, count)
+        return read, blocking.make_prefetcher(panels, start, count)
+
+    def _allocate_panels(self, dtype: DType, k_box: list[Span], n_span: Span) -> PackedPanels:
+        scratch = self.b.allocate_scratch(dtype, self.blocking.padded_block_k * n_span.size)
+        return _lay_out_panels(self.evaluator, self.blocking, scratch, ZERO, k_box)
+
+    def _make_decoder(self, task: Expr, k_box: list[Span], n_span: Span) -> BlockDecoder:
+        assert self.tables
+        batch, _, _ = self.blocking.locate_task(self.b, task)
+        return BlockDecoder(self.evaluator, self.tables, self.microkernel, batch, k_box, n_span)
+
+    def _widen_bytes(self, panels: PackedPanels, k_box: list[Span], n_span: Span) -> OperandReader:
+        """Return a reader of bytes as i16. With many rows, the whole block is widened once."""
+        b, memory, nr = self.b, self.evaluator.memory, self.microkernel.nr
+        extension = "arith.extsi" if fits(self.spec.rhs, i8) else "arith.extui"
+        if self.problem.has_few_rows:
+            return lambda k, column: b.apply(extension, panels.load(k, column), dtype=i16)
+        wide, lane = self._allocate_panels(i16, k_box, n_span), RegisterAxis("z", nr * panels.k_pack)
+        steps = panels.block_k // panels.k_pack
+        with loop_over_span(b, n_span, nr) as panel, b.loop(steps) as step:
+            offset = (panel * steps + step) * lane.extent + lane.expr
+            narrow = memory.load(panels.buffer, panels.start + offset)
+            memory.store(b.apply(extension, narrow, dtype=i16), wide.buffer, offset)
+        return wide.load
 
     def _compute_compensation(
         self, k_box: list[Span], n_span: Span, rhs: OperandReader

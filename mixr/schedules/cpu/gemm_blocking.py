@@ -120,8 +120,8 @@ class CacheBlocking:
         return batch, m_block, n_block
 
     def pad_k_box(self, k_box: Sequence[Span]) -> list[Span]:
-        """Round a block of k up to whole steps of a dot instruction."""
-        size = round_up(k_box[-1].size, self.microkernel.instruction.k_pack)
+        """Round a block of k up to whole steps of a dot instruction, or whole units of levels."""
+        size = round_up(k_box[-1].size, self.problem.k_unit)
         return [*k_box[:-1], replace(k_box[-1], size=size)]
 
     def number_rhs_block(self, b: Builder, task: Expr, step: Expr, steps: int) -> Expr:

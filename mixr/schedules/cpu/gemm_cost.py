@@ -36,7 +36,11 @@ class CpuGemmEstimator:
 
         self.streams_rhs_rows = False
         """This holds if each task reads a piece of every row of B."""
-        if problem.prepacks_rhs:
+        self.expands_rhs = not problem.has_few_rows and (problem.quantized or problem.widens_bytes)
+        """This holds if each task widens its blocks of narrow weights."""
+        if self.expands_rhs:
+            self.rhs_cost = COSTS.decode
+        elif problem.prepacks_rhs:
             self.rhs_cost = COSTS.prepacked
         elif find_conv_axes(spec.transpose()):
             self.rhs_cost = COSTS.gather
@@ -100,7 +104,7 @@ class CpuGemmEstimator:
         problem, acc_bytes = self.problem, self.problem.spec.accumulator.bytes
         block_m, block_n, block_k = blocking.m.size, blocking.n.size, blocking.k.size
         total: float = block_k * block_n * problem.instruction.operand_type.bytes
-        if problem.prepacks_rhs:
+        if problem.prepacks_rhs and not self.expands_rhs:
             total *= 2  # The next block of B is being prefetched.
         if blocking.keeps_whole_block:
             total += block_m * block_n * acc_bytes

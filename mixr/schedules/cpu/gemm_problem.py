@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from mixr.algebra import scalar
 from mixr.algebra.convolution import ConvAxis, find_conv_axes
 from mixr.algebra.hints import hint
-from mixr.algebra.index import num_points
+from mixr.algebra.index import Expr, num_points
 from mixr.algebra.kernel_spec import Contract
 from mixr.algebra.scalar import Load, Scalar, cast
 from mixr.algebra.sizes import is_symbolic
+from mixr.dtypes import f32, i8, i16
 from mixr.schedules.builder import round_up
 from mixr.schedules.common.traits import is_constant
 from mixr.schedules.cpu.access import CACHE_LINE_BYTES, count_lanes
@@ -25,8 +26,10 @@ from mixr.schedules.cpu.blocking import (
     merge_axes,
 )
 from mixr.schedules.cpu.epilogue import CpuEpilogue
+from mixr.schedules.cpu.integer_ranges import fits
 from mixr.schedules.cpu.microkernel import GEMV_VECTORS, MAX_MR, MAX_VECTORS
-from mixr.schedules.cpu.multiply_add import MultiplyAdd
+from mixr.schedules.cpu.multiply_add import SIGN_SHIFT, MultiplyAdd
+from mixr.schedules.cpu.quantized_weights import QuantizedWeights
 from mixr.support.lazy_fields import cached_property
 from mixr.targets import Cpu
 
@@ -46,6 +49,8 @@ class CpuGemmProblem:
     cpu: Cpu
     is_swapped: bool = False
     """This holds if `spec` is the kernel's GEMM transposed, so that vectors run along its m."""
+    keeps_weights_narrow: bool = True
+    """Without this, quantized weights are prepacked as floats, which only stored pins ask for."""
 
     @staticmethod
     def create(spec: Contract, cpu: Cpu, is_swapped: bool = False) -> "CpuGemmProblem":
@@ -116,6 +121,10 @@ class CpuGemmProblem:
         spec, indices = self.spec, list_indices(self.spec.lhs)
         if not self.prepacks_rhs:
             indices += list_indices(spec.rhs)
+        return self._group_k(indices)
+
+    def _group_k(self, indices: list[Expr]) -> list[AxisGroup]:
+        spec = self.spec
         groups = merge_axes(spec.k, indices, keep_apart=[axis.tap for axis in self.conv_axes])
         # With the taps innermost, LLVM would keep the pixels that rows share, and run out of registers.
         return sorted(groups, key=lambda group: group not in self.tap_groups)
@@ -139,12 +148,38 @@ class CpuGemmProblem:
     def prepacks_rhs(self) -> bool:
         """This holds if B is packed once, ahead of all calls."""
         rhs = self.spec.rhs
+        if self.quantized:
+            return True
         is_widened = any(load.type.bits < rhs.type.bits for load in scalar.find_loads([rhs]))
         if self.has_few_rows and is_widened and rhs.type.is_float:
             return False  # The packed copy would have more bytes to read than the source.
+        return self._has_static_weights
+
+    @cached_property
+    def _has_static_weights(self) -> bool:
         spec = self.spec
         has_static_shape = not is_symbolic(num_points(spec.batch + spec.n + spec.k))
-        return is_constant(rhs) and has_static_shape and not has_symbolic_index(rhs)
+        return is_constant(spec.rhs) and has_static_shape and not has_symbolic_index(spec.rhs)
+
+    @cached_property
+    def quantized(self) -> QuantizedWeights | None:
+        """If this is set, B is prepacked as levels and parameters, which each call decodes."""
+        spec = self.spec
+        if not self.keeps_weights_narrow or self.is_depthwise or spec.accumulator is not f32:
+            return None
+        inner = self._group_k(list_indices(spec.lhs))[-1]
+        if not self._has_static_weights or inner in self.tap_groups:  # Taps cannot be padded.
+            return None
+        return QuantizedWeights.match(spec.rhs, inner)
+
+    @property
+    def decodes_in_registers(self) -> bool:
+        return self.has_few_rows and self.quantized is not None
+
+    @property
+    def k_unit(self) -> int:
+        """Along the innermost group of k, a block is padded with zeros to a multiple of this."""
+        return self.quantized.unit if self.quantized else self.instruction.k_pack
 
     @cached_property
     def shared_width(self) -> int | None:
@@ -174,7 +209,15 @@ class CpuGemmProblem:
         rhs = self.spec.rhs
         if self.has_few_rows and rhs.type.is_float and rhs.type.bits == 16:
             return rhs
-        return cast(rhs, self.instruction.operand_type)
+        return cast(rhs, i8 if self.widens_bytes else self.instruction.operand_type)
+
+    @cached_property
+    def widens_bytes(self) -> bool:
+        """This holds if B is prepacked as bytes, for an instruction that takes i16."""
+        rhs = self.spec.rhs
+        if self.instruction.operand_type is not i16 or not self.prepacks_rhs:
+            return False
+        return fits(rhs, i8) or fits(rhs, i8, SIGN_SHIFT)
 
     @cached_property
     def reads_rhs_in_place(self) -> bool:
@@ -188,5 +231,7 @@ class CpuGemmProblem:
         if self.is_depthwise or instruction.k_pack > 1:
             return False
         if not isinstance(lhs, Load) or lhs.predicate or lhs.type is not instruction.accumulator:
+            return False
+        if self.decodes_in_registers and num_points(self.k_groups[-1]) % self.k_unit:
             return False
         return measure_stride(lhs, self.k_groups[-1]) == 1

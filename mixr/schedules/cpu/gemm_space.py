@@ -26,6 +26,7 @@ from mixr.schedules.cpu.gemm_problem import CpuGemmProblem
 from mixr.schedules.cpu.microkernel import (
     K_BLOCK_STEPS,
     K_UNROLL,
+    MAX_VECTORS,
     MIN_SHORT_STRIP,
     MicroKernel,
     list_microkernels,
@@ -40,6 +41,10 @@ GEMV_STREAMS = 4, 8, 16
 """A block of a B that is read in place may have so many rows. Each is one stream from memory."""
 MIN_GEMV_BLOCK = 8192
 """Such a block gets more rows if it would have fewer elements than this."""
+DECODED_BLOCK_K_SIZES = 4096, 1024
+"""Weights that are decoded in registers are summed by units, so a long block of k stays accurate."""
+DECODING_TILES = 4, 8, 12
+"""A tile that decodes its weights may have about so many accumulators."""
 MICROKERNELS_TRIED = 3
 DEPTHWISE_MR = 8, 6
 
@@ -101,6 +106,10 @@ def list_problem_microkernels(problem: CpuGemmProblem, m: int) -> list[MicroKern
 
 def _choose_microkernels(problem: CpuGemmProblem) -> list[MicroKernel]:
     ranked = list_problem_microkernels(problem, num_points(problem.spec.m))
+    if problem.decodes_in_registers:  # One strip has all the rows, so no weight is decoded twice.
+        mr, lanes = max(hint(num_points(problem.spec.m)), 1), ranked[0].lanes
+        widths = {min(max(count // mr, 1), MAX_VECTORS) for count in DECODING_TILES}
+        return [MicroKernel(problem.instruction, mr, vectors, lanes) for vectors in sorted(widths)]
     if not problem.is_depthwise:  # No other tile may win by dividing a typical m.
         return ranked[: 1 if is_symbolic(num_points(problem.spec.m)) else MICROKERNELS_TRIED]
     # Neighbours along one line of the image share their loads, so the tile is tall and narrow.
@@ -151,7 +160,9 @@ def list_n_grids(
 def _list_k_grids(problem: CpuGemmProblem, n: Grid) -> list[BlockGrid]:
     """List blocks of k, the default first."""
     limits = [steps * problem.instruction.k_pack for steps in K_BLOCK_STEPS]
-    if problem.reads_rhs_in_place:
+    if problem.decodes_in_registers:
+        limits = DECODED_BLOCK_K_SIZES
+    elif problem.reads_rhs_in_place:
         # Too many streams cost a wide block more than too few cost a narrow one.
         width = min(2 * n.typical.size, n.size) if isinstance(n, EvenGrid) else n.size
         limits = [min(max(rows, MIN_GEMV_BLOCK // width), limits[0]) for rows in GEMV_STREAMS]
@@ -164,9 +175,10 @@ def _fit_k_grid(problem: CpuGemmProblem, limit: int) -> BlockGrid:
     unrolled = K_UNROLL * k_pack
     if problem.conv_axes:
         unrolled *= 2
+    unrolled = max(unrolled, problem.k_unit)
     lower_limit = limit * 4 // 5
     for size, multiple in (limit, unrolled), (lower_limit, unrolled):
         grid = BlockGrid.fit(problem.k_groups, size, multiple, problem.tap_groups)
         if grid.size <= 1.2 * limit:
             return grid
-    return BlockGrid.fit(problem.k_groups, lower_limit, k_pack, problem.tap_groups)
+    return BlockGrid.fit(problem.k_groups, lower_limit, problem.k_unit, problem.tap_groups)

@@ -6,9 +6,10 @@ products of i16. One applies if the ranges of both operands fit its type.
 
 from dataclasses import dataclass
 
-from mixr.algebra.scalar import Apply, Constant, Scalar, apply, cast, constant
-from mixr.dtypes import DType, i1, i8, i16, i32
+from mixr.algebra.scalar import Scalar, apply, cast, constant
+from mixr.dtypes import DType, i8, i16, i32
 from mixr.schedules.builder import RegisterAxis, Value, sort_axes
+from mixr.schedules.cpu.integer_ranges import fits
 from mixr.targets import Cpu
 
 SIGN_SHIFT = 128
@@ -32,16 +33,16 @@ class MultiplyAdd:
         """Choose the instruction that multiplies the most elements of these operands at once."""
         if accumulator is not i32:
             return MultiplyAdd(accumulator, accumulator)
-        lhs_is_bytes = _fits(lhs, i8) or _fits(lhs, i8, SIGN_SHIFT)
-        if cpu.i8_dot_offset is not None and lhs_is_bytes and _fits(rhs, i8):
+        lhs_is_bytes = fits(lhs, i8) or fits(lhs, i8, SIGN_SHIFT)
+        if cpu.i8_dot_offset is not None and lhs_is_bytes and fits(rhs, i8):
             return MultiplyAdd(
                 i32,
                 i8,
                 k_pack=4,
                 lhs_is_unsigned=cpu.i8_dot_offset != 0,
-                needs_compensation=not _fits(lhs, i8, cpu.i8_dot_offset),
+                needs_compensation=not fits(lhs, i8, cpu.i8_dot_offset),
             )
-        if cpu.has_i16_dot and _fits(lhs, i16) and _fits(rhs, i16):
+        if cpu.has_i16_dot and fits(lhs, i16) and fits(rhs, i16):
             return MultiplyAdd(i32, i16, k_pack=2)
         return MultiplyAdd(i32, i32)
 
@@ -64,23 +65,3 @@ class MultiplyAdd:
         lhs = lhs.broadcast([self.k_axis])
         rhs = rhs.broadcast(sort_axes([*acc.axes, self.k_axis]))
         return acc.b.dot(acc, lhs, rhs, unsigned=self.lhs_is_unsigned)
-
-
-def _fits(value: Scalar, dtype: DType, offset: int = 0) -> bool:
-    """Tell whether a value is always in the range of a type, moved up by an offset."""
-    (low, high), (type_low, type_high) = _find_range(value), dtype.limits
-    return type_low + offset <= low and high <= type_high + offset
-
-
-def _find_range(value: Scalar) -> tuple[int, int]:
-    match value:
-        case Constant():
-            return int(value.value), int(value.value)
-        case Apply(op="arith.extui"):
-            return 0, (1 << value.args[0].type.bits) - 1
-        case Apply(op="arith.extsi") if value.args[0].type is not i1:
-            return _find_range(value.args[0])
-        case Apply(op="arith.select"):
-            lows, highs = zip(*map(_find_range, value.args[1:]))
-            return min(lows), max(highs)
-    return value.type.limits

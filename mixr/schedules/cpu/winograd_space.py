@@ -52,7 +52,7 @@ def estimate_candidates(problem: CpuGemmProblem) -> Iterator[RankedCandidate]:
 def _can_use_winograd(problem: CpuGemmProblem) -> bool:
     """Tell whether a GEMM is a dense 3x3 convolution in f32, with constant weights and stride 1."""
     spec, axes = problem.spec, problem.conv_axes
-    if len(axes) != 2 or problem.is_depthwise:
+    if len(axes) != 2 or problem.is_depthwise or problem.quantized:
         return False
     if any(axis.tap.extent != TAPS or axis.stride != 1 or axis.dilation != 1 for axis in axes):
         return False
