@@ -13,7 +13,7 @@ from typing import NamedTuple
 from mixr.algebra.hints import hint
 from mixr.algebra.index import num_points
 from mixr.algebra.sizes import is_symbolic
-from mixr.schedules.builder import ceil_div, round_up
+from mixr.schedules.builder import ceil_div, previous_power_of_two, round_up
 from mixr.schedules.common.space import Candidate, Knobs
 from mixr.schedules.cpu.access import TRANSPOSE_TILE
 from mixr.schedules.cpu.blocking import BlockGrid, choose_block_size
@@ -43,8 +43,8 @@ MIN_GEMV_BLOCK = 8192
 """Such a block gets more rows if it would have fewer elements than this."""
 DECODED_BLOCK_K_SIZES = 4096, 1024
 """Weights that are decoded in registers are summed by units, so a long block of k stays accurate."""
-DECODING_TILES = 4, 8, 12
-"""A tile that decodes its weights may have about so many accumulators."""
+DECODING_REGISTERS = 4
+"""A tile that decodes its weights needs so many registers, and 2 more for each of its vectors."""
 MICROKERNELS_TRIED = 3
 DEPTHWISE_MR = 8, 6
 
@@ -108,8 +108,9 @@ def _choose_microkernels(problem: CpuGemmProblem) -> list[MicroKernel]:
     ranked = list_problem_microkernels(problem, num_points(problem.spec.m))
     if problem.decodes_in_registers:  # One strip has all the rows, so no weight is decoded twice.
         mr, lanes = max(hint(num_points(problem.spec.m)), 1), ranked[0].lanes
-        widths = {min(max(count // mr, 1), MAX_VECTORS) for count in DECODING_TILES}
-        return [MicroKernel(problem.instruction, mr, vectors, lanes) for vectors in sorted(widths)]
+        vectors = (problem.cpu.vector_registers - DECODING_REGISTERS) // (mr + 2)
+        vectors = previous_power_of_two(min(vectors, MAX_VECTORS))
+        return [MicroKernel(problem.instruction, mr, vectors, lanes)]
     if not problem.is_depthwise:  # No other tile may win by dividing a typical m.
         return ranked[: 1 if is_symbolic(num_points(problem.spec.m)) else MICROKERNELS_TRIED]
     # Neighbours along one line of the image share their loads, so the tile is tall and narrow.

@@ -34,7 +34,7 @@ class QuantizedWeights:
     level: Scalar
     bits: int
     parameters: dict[Scalar, int]
-    """Each has its period along the innermost group of k, in the narrowest type that it passes through."""
+    """Each is taken before it is widened, and has its period along the innermost group of k."""
     unit: int
 
     @staticmethod
@@ -48,7 +48,7 @@ class QuantizedWeights:
             if not isinstance(level, Apply) or len(varying) != 1:
                 return None
             for arg, period in periods.items():
-                if period > 1 and not isinstance(arg, Constant):
+                if period > 1 and arg.vars:
                     parameters[_strip_widenings(arg)] = period
             (level,) = varying
         (low, high), length = find_range(level), num_points(inner_k)
