@@ -118,7 +118,11 @@ PROBLEMS = [
         (997, 1001, 1050),
     ),
     *list_rows(
-        "QDQ 3x3 convolution", partial(quantize, convolution), (64, 56, 56), (256, 14, 14), (72, 53, 59)
+        "QDQ 3x3 convolution",
+        partial(quantize, convolution),
+        (64, 56, 56),
+        (256, 14, 14),
+        (72, 53, 59),
     ),
     *list_rows("QDQ 1x1 convolution", partial(quantize, pointwise), (64, 256, 56), (1024, 256, 14)),
     *list_rows("QDQ inverted residual", partial(quantize, inverted_residual, 3), (32, 28, 28)),
@@ -160,7 +164,9 @@ def print_row(problem: Problem, turns: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("words", nargs="*", help="run only the rows with one of these in their name")
+    parser.add_argument(
+        "words", nargs="*", help="run only the rows with one of these in their name"
+    )
     parser.add_argument("--turns", type=int, default=7, help="turns for each side of a row")
     given = parser.parse_args()
     print(f"onnxruntime {onnxruntime.__version__}, one thread\n")

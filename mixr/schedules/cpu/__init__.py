@@ -67,7 +67,9 @@ def list_unranked_candidates(spec: KernelSpec, cpu: Cpu) -> Iterator[Candidate]:
     if isinstance(spec, Contract):
         yield from _list_gemm_candidates(split_phases(spec, only_coprime=True), None, cpu)
         planar = PlanarConvolution.match(spec)
-        yield from _list_gemm_candidates(split_phases(spec), planar, cpu, keeps_weights_narrow=False)
+        yield from _list_gemm_candidates(
+            split_phases(spec), planar, cpu, keeps_weights_narrow=False
+        )
 
 
 def _list_gemm_candidates(
@@ -97,7 +99,9 @@ def _list_gemm_candidates(
     return chain(distinct.values(), map_reduce.list_direct_candidates(spec.to_map_reduce(), cpu))
 
 
-def _list_gemm_problems(spec: Contract, cpu: Cpu, keeps_weights_narrow: bool) -> list[CpuGemmProblem]:
+def _list_gemm_problems(
+    spec: Contract, cpu: Cpu, keeps_weights_narrow: bool
+) -> list[CpuGemmProblem]:
     """List the ways to give a GEMM to the micro-kernel. Vectors may run along n or along m."""
     if depthwise := CpuGemmProblem.match_depthwise(spec, cpu):
         return [depthwise]

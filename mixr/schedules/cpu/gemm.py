@@ -79,7 +79,9 @@ def build_gemm(blocking: CacheBlocking) -> ScheduledKernel:
         gemm.compute_block(task)
     if tables := gemm.tables:
         prepacks = tables.build_prepacks()
-        return ScheduledKernel(gemm.b, blocking.tasks, host_ops=tables.allocs, init_kernels=prepacks)
+        return ScheduledKernel(
+            gemm.b, blocking.tasks, host_ops=tables.allocs, init_kernels=prepacks
+        )
     if gemm.weights is None:
         return ScheduledKernel(gemm.b, blocking.tasks)
     prepack = _build_prepack(blocking, gemm.weights.result)
@@ -356,7 +358,10 @@ class _CpuGemm:
         extension = "arith.extsi" if fits(self.spec.rhs, i8) else "arith.extui"
         if self.problem.has_few_rows:
             return lambda k, column: b.apply(extension, panels.load(k, column), dtype=i16)
-        wide, lane = self._allocate_panels(i16, k_box, n_span), RegisterAxis("z", nr * panels.k_pack)
+        wide, lane = (
+            self._allocate_panels(i16, k_box, n_span),
+            RegisterAxis("z", nr * panels.k_pack),
+        )
         steps = panels.block_k // panels.k_pack
         with loop_over_span(b, n_span, nr) as panel, b.loop(steps) as step:
             offset = (panel * steps + step) * lane.extent + lane.expr

@@ -39,7 +39,9 @@ EntryMaker = Callable[[CpuEvaluator, Point, Expr], Value]
 class _Table:
     """A table has an entry for each column, and each `period` steps of the k on which `node` depends."""
 
-    def __init__(self, problem: CpuGemmProblem, lanes: int, node: Scalar, dtype: DType, period: int):
+    def __init__(
+        self, problem: CpuGemmProblem, lanes: int, node: Scalar, dtype: DType, period: int
+    ):
         assert problem.quantized
         self.problem, self.lanes, self.node = problem, lanes, node
         self.dtype, self.period = dtype, period
@@ -47,7 +49,12 @@ class _Table:
         self.outer = [group for group in outer if not node.vars.isdisjoint(group)]
         entries = ceil_div(round_up(num_points(self.inner), problem.quantized.unit), period)
         vectors = ceil_div(num_points(problem.spec.n), lanes)
-        self.shape = [num_points(problem.spec.batch), vectors, *map(num_points, self.outer), entries]
+        self.shape = [
+            num_points(problem.spec.batch),
+            vectors,
+            *map(num_points, self.outer),
+            entries,
+        ]
         self.strides = packed_strides([*self.shape, lanes])
         overhang = (GEMV_VECTORS - 1) * self.strides[1]  # The last tile may read so far.
         length = math.prod(self.shape) * lanes + overhang
@@ -76,7 +83,12 @@ class _Table:
 
     def locate(self, batch: Expr, vector: Expr, k: BoxPosition) -> Expr:
         """Return the offset of the first lane of an entry. `k` counts from the start of each group."""
-        position = [batch, vector, *(k[group] for group in self.outer), k[self.inner] // self.period]
+        position = [
+            batch,
+            vector,
+            *(k[group] for group in self.outer),
+            k[self.inner] // self.period,
+        ]
         return linearize(position, self.strides[:-1])
 
 
@@ -98,7 +110,9 @@ class QuantizedTables:
         parameters = (x.build_prepack(partial(self._read_parameter, x)) for x in self.parameters)
         return [self.levels.build_prepack(self._pack_word), *parameters]
 
-    def _read_parameter(self, table: _Table, evaluator: CpuEvaluator, point: Point, k: Expr) -> Value:
+    def _read_parameter(
+        self, table: _Table, evaluator: CpuEvaluator, point: Point, k: Expr
+    ) -> Value:
         return evaluator.evaluate(table.node, point.along(table.inner, k))
 
     def _pack_word(self, evaluator: CpuEvaluator, point: Point, k: Expr) -> Value:
@@ -139,7 +153,9 @@ class BlockDecoder:
             self._prefetch(vector, self._advance(unit, self.k_box[-1].size))
             parameters = self._load_parameters(vector, unit)
             with self._loop_over_words(unit, []) as k:
-                for step, weight in enumerate(self._decode(self.weights.value, vector, k, parameters)):
+                for step, weight in enumerate(
+                    self._decode(self.weights.value, vector, k, parameters)
+                ):
                     row = linearize_in_box(panels.k_box, self._advance(k, step))
                     panels.store(row, vector * lanes + self.lane.expr, weight)
 
@@ -156,7 +172,9 @@ class BlockDecoder:
             for vector in vectors:
                 self._prefetch(vector + count, unit)
             with self._loop_over_words(unit, sums) as k:
-                columns = [self._decode(scaled, v, k, given) for v, given in zip(vectors, parameters)]
+                columns = [
+                    self._decode(scaled, v, k, given) for v, given in zip(vectors, parameters)
+                ]
                 for step in range(self.tables.levels.period):
                     factors = [lhs(self._advance(k, step), panel).to(f32) for lhs in lhs_rows]
                     for i, weight in enumerate(map(next, columns)):
@@ -165,7 +183,9 @@ class BlockDecoder:
             for i, given in enumerate(parameters):
                 factor = self.evaluator.evaluate(scale, Point(), given) if scale else None
                 for total, acc in zip(totals[i::count], sums[i::count]):
-                    total.value = acc.value.fma(factor, total.value) if factor else acc.value + total.value
+                    total.value = (
+                        acc.value.fma(factor, total.value) if factor else acc.value + total.value
+                    )
         return [[x.value for x in totals[i : i + count]] for i in range(0, len(totals), count)]
 
     @contextmanager
@@ -178,7 +198,9 @@ class BlockDecoder:
             }
 
     @contextmanager
-    def _loop_over_words(self, unit: BoxPosition, state: Sequence[IterArg]) -> Iterator[BoxPosition]:
+    def _loop_over_words(
+        self, unit: BoxPosition, state: Sequence[IterArg]
+    ) -> Iterator[BoxPosition]:
         steps = self.tables.levels.period
         with self.b.loop(self.weights.unit // steps, state) as word:
             yield self._advance(unit, word * steps)
