@@ -2,12 +2,14 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
+from xdsl.passes import ModulePass
 
 from mixr import plugins, targets
 from mixr.algebra import sizes
@@ -27,15 +29,17 @@ from mixr.frontend import formats, mlir
 from mixr.runtime import gpu
 from mixr.runtime.input_shapes import InputShapes, Shape, check_shape
 from mixr.runtime.plan_reader import read_signature
-from mixr.runtime.program import Program, allow_overrides
+from mixr.runtime.program import Program, allow_overrides, record_quantization_error
 from mixr.runtime.resources import Resources
 from mixr.support.errors import Error, note_once, report_resource_errors
-from mixr.transforms.graph.precision import check_request
+from mixr.transforms.graph.precision import QUANTIZED, Precision, check_budget, check_request
 from mixr.transforms.pipeline_parser import Passes, resolve_passes
 
 if TYPE_CHECKING:
     from onnx import ModelProto
     from torch.export import ExportedProgram
+
+    from mixr.frontend.onnx import Model
 
 Source = str | os.PathLike[str]
 
@@ -56,11 +60,14 @@ def compile(
     dims: Dims | None = None,
     device: int | None = None,
     threads: int | None = None,
+    calibration: Iterable[Any] | None = None,
+    max_error: float | None = None,
 ) -> Program:
     """Compile an ONNX model, a program of `torch.export`, or one function of MLIR. See docs/python.md."""
     resources = Resources(device, threads)
     chip = resolve_target(target, ordinal=resources.ordinal)
     keep = check_request(precision, keep)
+    check_budget(precision, calibration is not None, max_error)
     user_passes = resolve_passes(passes)
     if not isinstance(shapes := shapes or {}, Mapping):
         raise Error("shapes must be a dict of shapes by input name")
@@ -70,39 +77,95 @@ def compile(
             "a module has no graph yet: give torch.export.export(module, inputs), "
             'or use torch.compile(module, backend="mixr")'
         )
-    if formats.is_exported(source):
-        exported = formats.read_exported(source)
-        from mixr.compiler.aten import compile_exported
+    chosen: object = source
+    if not formats.is_exported(source) and not formats.is_model(source):
+        products.keep_in_module(module := read_source(cast(Source, source)), keep)
+        chosen = apply_shapes(functions.select(module, function), shapes, dims)
+        chip = choose_target(chosen, target, resources.ordinal)
+    resources.check_target(chip)
+    compile_with = defer_compile(chosen, keep, user_passes, shapes, dims, resources)
+    if precision not in QUANTIZED:
+        return compile_with(chip, precision, simulate)
+    from mixr.compiler.quantizing import find_recipe, read_calibration
 
-        resources.check_target(chip)
-        return compile_exported(
-            exported, shapes, dims, keep, chip, simulate, resources, precision, user_passes
-        )
-    if formats.is_model(source):
-        from mixr.compiler.models import ModelSource
+    found = find_recipe(precision, chip, compile_with, read_calibration(calibration), max_error)
+    program = found.program if not simulate else None
+    program = program or compile_with(chip, found.recipe, simulate)
+    record_quantization_error(program, found.recipe.error)
+    return program
+
+
+class DeferredCompile(Protocol):
+    def __call__(
+        self, target: targets.Target, precision: Precision | None, simulate: bool = False
+    ) -> Program: ...
+
+
+def defer_compile(
+    source: Any,
+    keep: Sequence[str],
+    passes: Sequence[ModulePass],
+    shapes: Mapping[str, Sequence[int]] = {},
+    dims: Dims | None = None,
+    resources: Resources | None = None,
+) -> DeferredCompile:
+    """Return what compiles a model, an exported program or a `FuncOp`, which is read only once."""
+    given = resources or Resources()
+
+    @cache
+    def read() -> Any:
+        if formats.is_exported(source):
+            return formats.read_exported(source)
         from mixr.frontend.onnx import Model
 
-        resources.check_target(chip)
-        settings = chip, simulate, precision, keep, user_passes, resources
-        model = Model(cast("Source | ModelProto | bytes", source))
+        return Model(source)
 
-        def compile_with(inputs: frozenset[str]) -> Program:
-            return ModelSource(model.with_inputs(inputs), shapes, dims, *settings).make_program()
+    def compile_with(
+        target: targets.Target, precision: Precision | None, simulate: bool = False
+    ) -> Program:
+        # Quantizing compiles many programs, of which none may hold on to another's memory.
+        own = Resources(given.ordinal if isinstance(target, targets.Gpu) else None, given.threads)
+        if isinstance(source, FuncOp):
+            return _compile_mlir(source, target, simulate, precision, passes, own)
+        if formats.is_exported(source):
+            exported = read()
+            from mixr.compiler.aten import compile_exported
 
-        program = compile_with(frozenset())
-        if model.defaults:
-            allow_overrides(program, model.defaults, compile_with)
-        return program
-    products.keep_in_module(module := read_source(cast(Source, source)), keep)
-    chosen = apply_shapes(functions.select(module, function), shapes, dims)
-    resources.check_target(chip := choose_target(chosen, target, resources.ordinal))
-    graph = functions.find_compiled_function(chosen)
+            return compile_exported(
+                exported, shapes, dims, keep, target, simulate, own, precision, passes
+            )
+        return _compile_model(read(), shapes, dims, target, simulate, precision, keep, passes, own)
+
+    return compile_with
+
+
+def _compile_model(model: "Model", *settings: Any) -> Program:
+    from mixr.compiler.models import ModelSource
+
+    def compile_with(inputs: frozenset[str]) -> Program:
+        return ModelSource(model.with_inputs(inputs), *settings).make_program()
+
+    program = compile_with(frozenset())
+    if model.defaults:
+        allow_overrides(program, model.defaults, compile_with)
+    return program
+
+
+def _compile_mlir(
+    function: FuncOp,
+    target: targets.Target,
+    simulate: bool,
+    precision: Precision | None,
+    passes: Sequence[ModulePass],
+    resources: Resources,
+) -> Program:
+    graph = functions.find_compiled_function(function)
     if functions.is_graph(graph) and (ranges := read_ranges(graph)):
         tensors = read_signature(graph, count := len(graph.args))
-        settings = chip, simulate, resources, (), precision, user_passes
-        opened = GraphSource(lambda: chosen, tensors[:count], tensors[count:], ranges, *settings)
+        settings = target, simulate, resources, (), precision, passes
+        opened = GraphSource(lambda: function, tensors[:count], tensors[count:], ranges, *settings)
         return SpecializingProgram(opened, compiles_now=True)
-    return compile_graph(chosen, chip, simulate, (), precision, user_passes, resources)
+    return compile_graph(function, target, simulate, (), precision, passes, resources)
 
 
 def apply_shapes(

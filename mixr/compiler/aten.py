@@ -18,6 +18,7 @@ from mixr.runtime.program import Program
 from mixr.runtime.resources import Resources
 from mixr.runtime.tensor_info import TensorInfo, describe_size
 from mixr.support.errors import Error
+from mixr.transforms.graph.precision import Precision
 
 Import = Callable[[sizes.Values], Imported]
 """This imports the graph with numbers for some of its symbols."""
@@ -33,7 +34,7 @@ class AtenSource(ImportedSource):
         target: targets.Target,
         simulate: bool,
         resources: Resources,
-        precision: str | None = None,
+        precision: Precision | None = None,
         passes: Sequence[ModulePass] = (),
         fixed: Mapping[str, int] = {},
         ranges: Mapping[str, SizeRange] = {},
@@ -76,7 +77,7 @@ def compile_exported(
     target: targets.Target,
     simulate: bool,
     resources: Resources,
-    precision: str | None,
+    precision: Precision | None,
     passes: Sequence[ModulePass],
 ) -> Program:
     """Compile a program of `torch.export`, with the arguments of `mixr.compile`."""

@@ -19,6 +19,7 @@ from mixr.runtime.program import Program
 from mixr.runtime.resources import Resources
 from mixr.runtime.symbolic import Compiled
 from mixr.support.errors import Error, OutOfMemory, report_resource_errors
+from mixr.transforms.graph.precision import Precision
 
 
 class ImportedSource(Source):
@@ -29,7 +30,7 @@ class ImportedSource(Source):
         name: str,
         target: targets.Target,
         simulate: bool,
-        precision: str | None,
+        precision: Precision | None,
         passes: Sequence[ModulePass],
         resources: Resources,
     ):

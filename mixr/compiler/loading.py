@@ -10,7 +10,7 @@ from mixr import plugins, targets
 from mixr.compiler.sources import GraphSource
 from mixr.compiler.specialization import SpecializingProgram
 from mixr.runtime.executable import Executable
-from mixr.runtime.program import Program, allow_sessions
+from mixr.runtime.program import Program, allow_quantization_report, allow_sessions
 from mixr.runtime.resources import Resources
 from mixr.runtime.session import Steps
 from mixr.runtime.staged import saved
@@ -23,11 +23,12 @@ Arguments = ParamSpec("Arguments")
 
 
 def with_sessions(make: Callable[Arguments, Program]) -> Callable[Arguments, Program]:
-    """Let the programs that a function makes open sessions."""
+    """Let the programs that a function makes open sessions, and report on their quantization."""
 
     @wraps(make)
     def make_with_sessions(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Program:
         allow_sessions(program := make(*args, **kwargs), _compile_steps)
+        allow_quantization_report(program, _report_quantization)
         return program
 
     return make_with_sessions
@@ -37,6 +38,12 @@ def _compile_steps(program: Program, capacity: int | None, pairs: Mapping[str, s
     from mixr.compiler.sessions import CompiledSteps
 
     return CompiledSteps(program, capacity, pairs)
+
+
+def _report_quantization(program: Program, error: float | None) -> object:
+    from mixr.compiler.quantization_report import report_quantization
+
+    return report_quantization(program, error)
 
 
 @with_sessions

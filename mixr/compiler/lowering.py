@@ -28,7 +28,7 @@ from mixr.support import garbage
 from mixr.support.errors import Error
 from mixr.transforms import pipelines
 from mixr.transforms.graph.calls import add_reference, isolate_function
-from mixr.transforms.graph.precision import lower_precision, mark_unfit
+from mixr.transforms.graph.precision import Precision, lower_precision, mark_unfit
 from mixr.transforms.graph.specialize import specialize_module
 from mixr.transforms.harness import set_arch
 
@@ -84,7 +84,7 @@ def compile_function(
     target: targets.Target,
     simulate: bool,
     weights: Sequence[Array] = (),
-    precision: str | None = None,
+    precision: Precision | None = None,
     perf_config: str | None = None,
     resources: Resources | None = None,
 ) -> Compiled:

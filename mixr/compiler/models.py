@@ -25,6 +25,7 @@ from mixr.runtime.tensor_info import TensorInfo, describe_size
 from mixr.support import memory
 from mixr.support.errors import Error
 from mixr.support.lru import LruCache
+from mixr.transforms.graph.precision import Precision
 
 MAX_LOOSENED = 32
 
@@ -39,7 +40,7 @@ class ModelSource(ImportedSource):
         dims: Dims | None,
         target: targets.Target,
         simulate: bool,
-        precision: str | None,
+        precision: Precision | None,
         keep: Sequence[str],
         passes: Sequence[ModulePass],
         resources: Resources,

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from xdsl.dialects.func import FuncOp
     from xdsl.passes import ModulePass
 
+    from mixr.transforms.graph.precision import Precision
+
 
 class Source(ABC):
     """A source holds all the settings of `mixr.compile`, and the memory that its programs share."""
@@ -37,7 +39,7 @@ class Source(ABC):
     shape_inputs: frozenset[str] = frozenset()
     """The values of these inputs are known to decide a shape."""
     _simulate: bool
-    _precision: str | None
+    _precision: Precision | None
     _passes: Sequence[ModulePass]
 
     def __init__(self, resources: Resources):
@@ -100,7 +102,7 @@ class GraphSource(Source):
         simulate: bool,
         resources: Resources,
         weights: Sequence[Array] = (),
-        precision: str | None = None,
+        precision: Precision | None = None,
         passes: Sequence[ModulePass] = (),
     ):
         """The function is read only for a compile, which a saved program may never need."""

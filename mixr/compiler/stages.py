@@ -36,6 +36,7 @@ from mixr.support import garbage
 from mixr.support.errors import Error
 from mixr.transforms import pipelines
 from mixr.transforms.graph.empty_sums import pad_empty_reductions
+from mixr.transforms.graph.precision import Precision
 from mixr.transforms.graph.small_products import spell_small_products
 from mixr.transforms.graph.stages import OutlineStages
 
@@ -45,7 +46,7 @@ def compile_graph(
     target: targets.Target,
     simulate: bool,
     weights: Sequence[Array] = (),
-    precision: str | None = None,
+    precision: Precision | None = None,
     passes: Sequence[ModulePass] = (),
     resources: Resources | None = None,
 ) -> Compiled:
@@ -62,7 +63,7 @@ def compile_stages(
     target: targets.Target,
     simulate: bool,
     weights: Sequence[Array] = (),
-    precision: str | None = None,
+    precision: Precision | None = None,
     passes: Sequence[ModulePass] = (),
     resources: Resources | None = None,
 ) -> StagedProgram:

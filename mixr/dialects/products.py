@@ -18,7 +18,9 @@ from mixr.support.errors import Error
 NODES = "mixr.nodes"
 """The names of a model's nodes. A product has several if it was merged, or is in a subgraph."""
 KEPT = "mixr.keep"
-"""Why a lower precision leaves the product in f32."""
+"""Why a lower precision leaves the product in f32, or quantizing leaves it wider."""
+WIDTH = "mixr.width"
+"""The width that quantizing gave the product, such as int8 or fp16."""
 ASKED = "it was named to be kept"
 
 

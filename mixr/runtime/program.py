@@ -42,6 +42,9 @@ class Program(ABC):
     _compile_with: Callable[[frozenset[str]], Program]
     _compile_steps: Callable[[Program, int | None, Mapping[str, str]], Steps] | None = None
 
+    _report_quantization: Callable[[Program, float | None], Any] | None = None
+    _quantization_error: float | None = None
+
     @property
     @abstractmethod
     def _static(self) -> StaticProgram:
@@ -121,6 +124,12 @@ class Program(ABC):
     def workspace_bytes(self) -> int:
         """A call needs this much device memory beyond the inputs, the outputs and the constants."""
         return self._static.workspace_bytes
+
+    @property
+    def quantization(self) -> Any:
+        """The report has each layer's width, and why any stayed wider. It is None if none is quantized."""
+        report = self._report_quantization
+        return report(self, self._quantization_error) if report else None
 
     def infer_outputs(self, *shapes: Sequence[int]) -> list[TensorInfo]:
         """Return the outputs of a call whose inputs have these shapes, with numbers for all lengths."""
@@ -359,6 +368,17 @@ def allow_sessions(
 ) -> None:
     """Let `session` work, which needs the compiler."""
     program._compile_steps = compile_steps
+
+
+def allow_quantization_report(
+    program: Program, report: Callable[[Program, float | None], Any]
+) -> None:
+    """Let `quantization` work, which needs the compiler."""
+    program._report_quantization = report
+
+
+def record_quantization_error(program: Program, error: float | None) -> None:
+    program._quantization_error = error
 
 
 def resources_of(program: StaticProgram) -> Resources:

@@ -16,7 +16,7 @@ from mixr.runtime.program import Program, plan_of, specialize
 from mixr.runtime.staged.program import driver_of, find_stages, trace_stages
 from mixr.support.errors import Error, escape_unprintable, report_resource_errors
 from mixr.targets import Target
-from mixr.transforms.graph.precision import check_request
+from mixr.transforms.graph.precision import QUANTIZED, check_request
 from mixr.transforms.pipeline_parser import Passes, resolve_passes
 from mixr.verification import subjects
 from mixr.verification.checks import run_checks
@@ -84,6 +84,8 @@ def verify(
     own = None if kernel is None else UserKernel(kernel, kernel_device)
     tolerances = UserTolerances(atol=atol, rtol=rtol, rms=rms)
     keep = check_request(precision, keep)
+    if precision in QUANTIZED:
+        raise Error(f"to verify {precision}, give the program that mixr.compile makes with it")
     user_passes = resolve_passes(passes)
     if not isinstance(seed, int) or seed < 0:
         raise Error(f"seed must be an integer that is not negative, but is {seed!r}")

@@ -21,19 +21,20 @@ from mixr.dialects import functions, products, signature
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import shaped
 from mixr.dialects.migraphx.values import Array, round_to_type, to_tf32, widen
-from mixr.dialects.syntax import location_of
+from mixr.dialects.syntax import get_attr, location_of
 from mixr.dtypes import DType, f32
 from mixr.reference.compare import Difference, measure_size
 from mixr.reference.evaluate import apply, estimate_footprint
 from mixr.support import memory
 from mixr.transforms.graph.precision import (
+    QUANTIZED,
     list_kept_products,
     list_products_to_round,
     precision_named,
 )
 from mixr.verification.reference_run import ReferenceRun
 
-LARGE_LOSS = {"fp16": 0.02, "tf32": 0.02, "bf16": 0.1}
+LARGE_LOSS = {"fp16": 0.02, "tf32": 0.02, "bf16": 0.1, "int8": 0.25, "fp8": 0.25, "int4": 0.5}
 """A loss is large above this share of an output's RMS. A deep network usually loses under a fifth."""
 LARGE_SHARE = 0.25
 """An integer output's loss is large if more than this share changes. Near ties always change a few."""
@@ -129,7 +130,9 @@ def describe_product(entry: dict[str, Any]) -> str:
 def list_kept(function: FuncOp) -> list[dict[str, Any]]:
     """List the products that a lower precision left in f32, each with the reason."""
     return [
-        _make_entry(op) | {"reason": str(products.find_keep_reason(op))}
+        _make_entry(op)
+        | {"reason": str(products.find_keep_reason(op))}
+        | ({"width": width} if (width := get_attr(op, products.WIDTH)) else {})
         for op in list_kept_products(function)
     ]
 
@@ -139,9 +142,10 @@ def format_kept_lines(
 ) -> Iterator[str]:
     """Yield a line for each of the first `most` contractions that stay in f32."""
     for entry in kept[:most]:
-        yield f"{describe_product(entry)} stays in f32, since {entry['reason']}"
+        yield f"{describe_product(entry)} stays in {entry.get('width', 'f32')}, since {entry['reason']}"
     if most and len(kept) > most:
-        yield f"{len(kept) - most} more products stay in f32, which mixr explain lists"
+        width = "wider" if "width" in kept[0] else "in f32"
+        yield f"{len(kept) - most} more products stay {width}, which mixr explain lists"
 
 
 def measure_loss(
@@ -162,6 +166,8 @@ def measure_loss(
             large = changed > LARGE_SHARE and count > 2
         entry = {"name": name, "rms": rms, "largest": difference.absolute}
         outputs.append(entry | {"changed": changed, "large": bool(large)})
+    if precision in QUANTIZED:  # `max_error` finds the costliest layers.
+        return PrecisionLoss(precision, outputs, [], list_kept(lowered.function), is_judged)
     costliest = _find_costliest(full, precision_named(precision))
     return PrecisionLoss(precision, outputs, costliest, list_kept(full.function), is_judged)
 

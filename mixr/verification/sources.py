@@ -50,4 +50,4 @@ def check_sources(
     # An overflow has a report of its own, and leaves nothing to measure.
     if subject.precision and not is_brief and not run.overflowing_converts:
         is_judged = ONNXRUNTIME in against and not has_bounds
-        found.loss = measure_loss(full, run, subject.precision, is_judged)
+        found.loss = measure_loss(full, run, str(subject.precision), is_judged)

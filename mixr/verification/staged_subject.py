@@ -20,6 +20,7 @@ from mixr.runtime.staged.program import (
     list_stages,
     target_of,
 )
+from mixr.transforms.graph.precision import Precision
 from mixr.verification.compiled_subjects import name_axes, open_program
 from mixr.verification.size_requests import Axes, SizeRequest, aim_at, narrow_space
 from mixr.verification.size_space import SizeSpace
@@ -47,7 +48,7 @@ class StagedSubject:
     """The symbols of its inputs are in this space."""
     sizes: Mapping[str, int]
     model: "AnyModel | None" = None
-    precision: str | None = None
+    precision: Precision | None = None
     notes: tuple[str, ...] = ()
 
     @staticmethod

@@ -26,6 +26,7 @@ from mixr.runtime.arrays import Array
 from mixr.runtime.staged.program import StagedProgram
 from mixr.runtime.symbolic import template_of
 from mixr.support.errors import Error
+from mixr.transforms.graph.precision import Precision
 from mixr.transforms.graph.specialize import specialize_function
 from mixr.verification.compiled_subjects import bind_near, read_space
 from mixr.verification.open_subject import OpenSubject
@@ -44,7 +45,7 @@ from mixr.verification.under_test import AnyModel, ProgramUnderTest
 class CompileSettings:
     target: targets.Target
     simulate: bool = False
-    precision: str | None = None
+    precision: Precision | None = None
     passes: Sequence[ModulePass] = ()
     pin: str | None = None
 

@@ -20,7 +20,7 @@ from mixr.runtime.program import Program, executable_of, plan_of, simulated_kern
 from mixr.support import memory
 from mixr.support.errors import Error
 from mixr.transforms.graph.calls import isolate_function
-from mixr.transforms.graph.precision import lower_precision, mark_unfit
+from mixr.transforms.graph.precision import Precision, lower_precision, mark_unfit
 from mixr.verification.reference_run import ReferenceRun, require_reference_memory
 from mixr.verification.user_tolerances import UserTolerances
 
@@ -44,7 +44,7 @@ class ProgramUnderTest:
     function: FuncOp
     """This graph is the reference, at the precision that was asked for. Weights are its last arguments."""
     model: "AnyModel | None" = None
-    precision: str | None = None
+    precision: Precision | None = None
     pin: str | None = None
     unrounded: tuple[FuncOp, Sequence[Array]] | None = None
     """These are the graph and the weights before a precision was applied. Kept products are marked."""
@@ -63,7 +63,7 @@ class ProgramUnderTest:
         simulate: bool,
         weights: Sequence[Array] = (),
         model: "AnyModel | None" = None,
-        precision: str | None = None,
+        precision: Precision | None = None,
         pin: str | None = None,
     ) -> "ProgramUnderTest":
         """Compile a function, and lower its reference to the same precision."""

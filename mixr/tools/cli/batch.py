@@ -177,6 +177,7 @@ def _make_job(given: Namespace, entry: BatchEntry, share: tuple[int, int] = (0, 
     reads = {
         "file": [] if entry.source.text else [entry.file],
         "inputs": given.inputs,
+        "calibration": given.calibration,
         "expected": given.expected,
         "load": given.load,
     }

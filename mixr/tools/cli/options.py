@@ -6,8 +6,9 @@ from argparse import Namespace, RawDescriptionHelpFormatter
 from mixr import targets
 from mixr.support.errors import Error
 from mixr.tools.command import Flags, parse_bounds, parse_input_dim, parse_positive
-from mixr.transforms.graph.precision import PRECISIONS, check_request
+from mixr.transforms.graph.precision import PRECISIONS, QUANTIZED, check_budget, check_request
 
+ALL_PRECISIONS = [*PRECISIONS, *QUANTIZED]
 ACTIONS = {
     "run": "Run a function, and print or save its results.",
     "verify": "Check each function against the float64 reference, and find what is wrong.",
@@ -43,11 +44,12 @@ def parse(arguments: list[str]) -> Namespace:
 
 def check_compile_flags(given: Namespace, creates_tuning_file: bool = False) -> None:
     """Refuse flags that disagree, and fold --fp16 and its kin into `given.precision`."""
-    asked = {name for name in PRECISIONS if getattr(given, name) or name == given.precision}
+    asked = {name for name in ALL_PRECISIONS if getattr(given, name) or name == given.precision}
     if len(asked) > 1:
         raise Error(f"give one precision, not {' and '.join(sorted(asked))}")
     given.precision = next(iter(asked), None)
     check_request(given.precision, given.keep)
+    check_budget(given.precision, bool(given.calibration), given.max_error)
     if given.tuning and not creates_tuning_file and not os.path.isfile(given.tuning):
         raise Error("there is no such tuning file", given.tuning)
 
@@ -110,10 +112,18 @@ def add_compile_flags(flags: Flags, takes_many_targets: bool = False) -> None:
         flags.repeatable(f"fill{value}", f"set this input to all {value}", metavar="NAME")
     flags.repeatable("input-dim", "fix a shape, as in x=1x3x224x224", type=parse_input_dim)
     flags.dims()
-    flags.value("precision", "the type of f32 dots and convolutions", choices=list(PRECISIONS))
-    for name in PRECISIONS:
+    flags.value("precision", "the type of f32 dots and convolutions", choices=ALL_PRECISIONS)
+    for name in ALL_PRECISIONS:
         flags.switch(name, f"the same as --precision {name}")
     flags.repeatable("keep", "a node that --precision leaves in f32", metavar="NODE")
+    flags.repeatable(
+        "calibration",
+        "the inputs of one call to quantize by, as --inputs takes them",
+        metavar="PATH",
+    )
+    flags.value(
+        "max-error", "layers stay wider until the relative RMS error is within this", type=float
+    )
     flags.value("perf-config perf_config", "pin a schedule", dest="perf_config", metavar="TEXT")
     flags.value(
         "tuning", "the tuning file (default: $MIXR_TUNING, else in the cache)", metavar="FILE"

@@ -68,6 +68,7 @@ def refuse_overwriting_inputs(given: Namespace, files: Sequence[str]) -> None:
     if len({*map(os.path.abspath, arrays)}) < len(arrays) and Path(arrays[0]).suffix:
         raise Error("the inputs and the results need a file each", arrays[0])
     read = [*files, *given.inputs, *given.expected, *given.load, records.default_path()]
+    read += given.calibration
     refuse_overwriting(_add_numbered_files(written), _add_numbered_files(read))
 
 

@@ -34,6 +34,7 @@ from mixr.tools.cli.array_files import (
     read_arrays,
     write_arrays,
 )
+from mixr.tools.cli.calibrating import fit_precision
 from mixr.tools.cli.paths import is_saved_program
 from mixr.tools.running import needs_simulator
 from mixr.transforms.pipeline_parser import resolve_passes
@@ -205,10 +206,12 @@ def _compile_file(
     passes = resolve_passes(given.passes)
     machine_code.warm_up()
 
-    def read_settings(target: targets.Target) -> CompileSettings:
+    def read_settings(target: targets.Target, function: FuncOp | None = None) -> CompileSettings:
         pin = _check_perf_config(given.perf_config, target)
         simulate = runs and needs_simulator(target, given.simulate)
-        return CompileSettings(target, simulate, given.precision, passes, pin)
+        return CompileSettings(
+            target, simulate, fit_precision(given, target, function), passes, pin
+        )
 
     if formats.is_exported(given.file):
         importer, given_arrays = make_exported_importer(given)
@@ -225,7 +228,7 @@ def _compile_file(
         raise Error("only one function's arrays can be saved; give --function", given.file)
     symbols = [dims.find_symbols(functions.find_compiled_function(each)) for each in entries]
     for number, function in enumerate(entries):
-        settings = read_settings(compiler.choose_target(function, given.target or "auto"))
+        settings = read_settings(compiler.choose_target(function, given.target or "auto"), function)
         meaning = functions.find_reference(functions.find_compiled_function(function))
         types = zip(signature.argument_names(meaning), functions.argument_types(meaning))
         given_arrays = _read_given_arrays(given, {name: (x.dtype, x.shape) for name, x in types})

@@ -34,7 +34,9 @@ def main(arguments: list[str]) -> int:
     if given.mlir_to_llvmir == given.mlir_to_asm:
         flags.error("give either --mlir-to-llvmir or --mlir-to-asm")
     options.check_compile_flags(given)
-    paths.refuse_overwriting([given.output], [given.input, *given.inputs, *given.load])
+    paths.refuse_overwriting(
+        [given.output], [given.input, *given.inputs, *given.calibration, *given.load]
+    )
     # A program for the simulator keeps its LLVM text, and does not run LLVM.
     given.file, given.text, given.simulate = given.input, None, given.mlir_to_llvmir
     with records.use_file(given.tuning):

@@ -114,7 +114,7 @@ def _reduce(report: Findings, given: Namespace) -> dict[str, Any] | None:
     if subject.pin:
         command += "--perf-config", subject.pin
     if report.precision_overflows and subject.precision:
-        command += "--precision", subject.precision
+        command += "--precision", str(subject.precision)
     if given.tuning:
         command += "--tuning", given.tuning
     for plugin in given.load:

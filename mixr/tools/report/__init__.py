@@ -147,7 +147,10 @@ def _render_errors(report: Findings) -> list[Markup]:
 def _render_precision_loss(loss: PrecisionLoss) -> list[Markup]:
     """Tabulate the products that cost a lower precision the most, and those that stay in f32."""
     rows = [(describe_product(x), f"{100 * x['share']:.1f}%") for x in loss.costliest or ()]
-    rows += [(describe_product(x), f"It stays in f32, since {x['reason']}") for x in loss.kept]
+    rows += [
+        (describe_product(x), f"It stays in {x.get('width', 'f32')}, since {x['reason']}")
+        for x in loss.kept
+    ]
     if not rows:
         return []
     head = tag("tr", tag("th", "Product"), tag("th", "Share of the loss"))

@@ -4,8 +4,11 @@ Only their operands are rounded. Sums, norms, softmax, masks and residuals stay 
 the function's own types. So does a product that rounding would harm or would not speed up.
 """
 
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from numbers import Real
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr
@@ -30,8 +33,24 @@ from mixr.transforms.graph.integer_flow import (
 )
 
 PRECISIONS = {"fp16": f16, "bf16": bf16, "tf32": f32}
+QUANTIZED = "int8", "fp8", "int4"
 LEAST_WORK = 512
 """Multiplications, which is half of what the smallest matrix instruction does at once."""
+
+
+class Recipe(ABC):
+    """A recipe is a precision that was fitted to one model. It prints as that precision's name."""
+
+    @abstractmethod
+    def mark_unfit(self, function: FuncOp, weights: Sequence[Array]) -> None:
+        """Mark the products that stay as they are."""
+
+    @abstractmethod
+    def apply(self, function: FuncOp, weights: Sequence[Array]) -> list[Array]:
+        """Rewrite a function, and return the weights that it then takes."""
+
+
+Precision = str | Recipe
 
 
 @dataclass(frozen=True)
@@ -56,10 +75,25 @@ def precision_named(name: str) -> DType:
     return PRECISIONS[name]
 
 
-def check_request(precision: str | None, keep: str | Iterable[str] | None) -> list[str]:
+def check_budget(precision: Precision | None, is_calibrated: bool, max_error: object) -> None:
+    """Refuse calibration inputs and a `max_error` that do not suit a precision."""
+    if precision not in QUANTIZED:
+        if is_calibrated or max_error is not None:
+            raise Error(f"calibration and max_error need a precision of {', '.join(QUANTIZED)}")
+    elif not is_calibrated and (precision != "int4" or max_error is not None):
+        needs = "max_error" if precision == "int4" else precision
+        raise Error(f"{needs} needs calibration inputs; give calibration= or --calibration")
+    is_number = isinstance(max_error, Real) and not isinstance(max_error, bool)
+    if max_error is not None and not (is_number and 0 < float(max_error) < math.inf):  # pyright: ignore
+        raise Error(f"max_error must be a positive number, such as 0.02, but is {max_error!r}")
+
+
+def check_request(precision: Precision | None, keep: str | Iterable[str] | None) -> list[str]:
     """Check a caller's `precision` and `keep`, and return the names to keep."""
-    if precision is not None:
-        precision_named(precision)
+    known = [*PRECISIONS, *QUANTIZED]
+    is_known = isinstance(precision, Recipe) or (isinstance(precision, str) and precision in known)
+    if precision is not None and not is_known:
+        raise Error(f"unknown precision {precision!r}; use {', '.join(known)}")
     if keep is None:
         return []
     names = list(keep) if isinstance(keep, Iterable) and not isinstance(keep, str) else [keep]
@@ -70,11 +104,15 @@ def check_request(precision: str | None, keep: str | Iterable[str] | None) -> li
     return names
 
 
-def lower_precision(function: FuncOp, weights: Sequence[Array], precision: str) -> list[Array]:
+def lower_precision(
+    function: FuncOp, weights: Sequence[Array], precision: Precision
+) -> list[Array]:
     """Round the operands of a function's products, and return the weights that it then takes."""
+    if isinstance(precision, Recipe):
+        return precision.apply(function, weights)
     mark_unfit(function, weights, precision)
-    held = _map_arguments_to_weights(function, weights)
-    rounding = _OperandRounder(function, held, precision_named(precision))
+    held = map_arguments_to_weights(function, weights)
+    rounding = OperandRounder(function, held, precision_named(precision))
     for op in list_products_to_round(function):
         op.operands = [
             rounding.of(x, op, by_columns=x is op.rhs and isinstance(op, mx.DotOp))
@@ -97,23 +135,34 @@ def list_kept_products(function: FuncOp) -> list[mx.ContractionOp]:
     return [
         op
         for op in products.walk_products(function)
-        if _is_plain_f32(op) and products.find_keep_reason(op)
+        if (_is_plain_f32(op) or products.WIDTH in op.attributes) and products.find_keep_reason(op)
     ]
 
 
-def mark_unfit(function: FuncOp, weights: Sequence[Array], precision: str) -> None:
+def mark_unfit(function: FuncOp, weights: Sequence[Array], precision: Precision) -> None:
     """Mark, each with its reason, the products that rounding would harm or would not speed up."""
+    if isinstance(precision, Recipe):
+        precision.mark_unfit(function, weights)
+    else:
+        mark_unfit_products(function, weights, precision, list_products_to_round(function))
+
+
+def mark_unfit_products(
+    function: FuncOp, weights: Sequence[Array], precision: str, ops: Sequence[mx.ContractionOp]
+) -> None:
     if any(op.dialect_name() == "host" for op in function.body.ops):
         message = f"@{functions.name_of(function)} is lowered already, so its precision is fixed"
         raise Error(message, location_of(function))
     functions.argument_types(function)  # This refuses an argument that is no tensor.
     with expecting(dims.read_scenario(function)):
-        _mark_unfit(function, weights, precision)
+        _mark_unfit(function, weights, precision, ops)
 
 
-def _mark_unfit(function: FuncOp, weights: Sequence[Array], precision: str) -> None:
+def _mark_unfit(
+    function: FuncOp, weights: Sequence[Array], precision: str, ops: Sequence[mx.ContractionOp]
+) -> None:
     held, largest = (
-        _map_arguments_to_weights(function, weights),
+        map_arguments_to_weights(function, weights),
         precision_named(precision).limits[1],
     )
     flow, periodic = IntegerFlow(function, held), find_angles(function)
@@ -122,7 +171,7 @@ def _mark_unfit(function: FuncOp, weights: Sequence[Array], precision: str) -> N
         data = find_constant_behind(value, held)
         return data is not None and max(data.max(initial=0), -data.min(initial=0)) > largest
 
-    for op in list_products_to_round(function):
+    for op in ops:
         if origin := flow.origin(op):
             products.mark_kept(op, f"it is fed by {origin}")
         elif op.result in periodic:
@@ -139,11 +188,11 @@ def _is_plain_f32(op: mx.ContractionOp) -> bool:
     return {x.dtype for x in op.inputs} == {f32} and not op.is_tf32
 
 
-def _map_arguments_to_weights(function: FuncOp, weights: Sequence[Array]) -> dict[SSAValue, Array]:
+def map_arguments_to_weights(function: FuncOp, weights: Sequence[Array]) -> dict[SSAValue, Array]:
     return dict(zip(function.args[len(function.args) - len(weights) :], weights))
 
 
-class _OperandRounder:
+class OperandRounder:
     def __init__(self, function: FuncOp, weights: dict[SSAValue, Array], dtype: DType):
         self.block, self.weights, self.dtype = function.body.block, weights, dtype
         self.marks = {"precision": StringAttr("tf32")} if dtype is f32 else {}
