@@ -12,17 +12,17 @@ import mixr.onnx_backend
 
 SIGNATURES = {
     "compile": "source, target='auto', function=None, shapes=None, precision=None, simulate=False, "
-    "*, keep=(), passes=(), dims=None, device=None, threads=None",
+    "*, keep=(), passes=(), dims=None, device=None, threads=None, calibration=None, max_error=None",
     "load": "path, *, simulate=False, device=None, threads=None",
     "load_plugin": "path",
     "verify": "source, inputs=None, *, target='auto', function=None, shapes=None, precision=None, "
     "simulate=False, seed=0, atol=None, rtol=None, rms=None, expected=None, against=(), keep=(), "
     "passes=(), dims=None, kernel=None, kernel_device=None",
 }
-MEMBERS = "infer_outputs input_names inputs kernels launch output_names outputs run save session"
-MEMBERS += " target workspace_bytes"
+MEMBERS = "infer_outputs input_names inputs kernels launch output_names outputs quantization run save"
+MEMBERS += " session target workspace_bytes"
 COMMON = "target function inputs fill0 fill1 input-dim precision fp16 bf16 tf32 seed perf-config tuning json"
-COMMON += " keep load passes dim"
+COMMON += " int8 fp8 int4 calibration max-error keep load passes dim"
 FLAGS = {
     "run": "simulate outputs save-inputs",
     "verify": "simulate html atol rtol rms expected against reduce jobs timeout scheduler "
