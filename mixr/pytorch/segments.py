@@ -26,6 +26,7 @@ from mixr.runtime.program import Program
 from mixr.runtime.resources import Resources
 from mixr.support import forks
 from mixr.support.errors import Error
+from mixr.transforms.quantize.recipe import QuantizationRecipe
 
 Runner = Callable[[list[Tensor], tuple[int, ...]], list[Tensor]]
 
@@ -47,6 +48,7 @@ class SegmentCompiler:
             isinstance(self.target, targets.Gpu) or gpu.needs_simulation(self.target)
         )
         self.threads = None if is_on_gpu else torch.get_num_threads()
+        self.is_int4 = options.precision == "int4"
         flags = {
             mx.DotOp: torch.backends.cuda.matmul,
             mx.AnyConvolutionOp: cast(Any, torch.backends.cudnn).conv,
@@ -61,7 +63,7 @@ class SegmentCompiler:
 
         def import_with(fixed: sizes.Values) -> Imported:
             function, weights = unused.pop() if unused and not fixed else import_graph(graph, fixed)
-            for op in products.walk_products(function) if precision else ():
+            for op in products.walk_products(function) if precision == "tf32" else ():
                 if not self._may_use_tf32(op):
                     products.mark_kept(op, "PyTorch would not round its operands")
             return function, weights
@@ -69,6 +71,8 @@ class SegmentCompiler:
         examples = (example_of(node) for node in graph.nodes)
         has_f32 = any(getattr(x, "dtype", None) is torch.float32 for x in examples)
         precision = "tf32" if self.tf32_ops and has_f32 else None
+        if self.is_int4:
+            precision = QuantizationRecipe("int4", self.target, rounds_others=False)
         resources = Resources(self.device.index, self.threads)
 
         def make_program(fixed: sizes.Values) -> Program:
