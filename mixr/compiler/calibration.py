@@ -23,7 +23,7 @@ from mixr.compiler.specialization import SpecializingProgram
 from mixr.dialects import dims, functions, signature
 from mixr.dialects.migraphx import ContractionOp, Shaped, shaped
 from mixr.dialects.syntax import get_attr
-from mixr.dtypes import DTYPES, DType, f32
+from mixr.dtypes import DType, f32
 from mixr.runtime.arrays import Array
 from mixr.runtime.executable import Executable
 from mixr.runtime.input_shapes import InputShapes
@@ -83,14 +83,8 @@ def measure_scales(recipe: QuantizationRecipe, samples: Sequence[Sample]) -> dic
         for keys, array in _run_sites(recipe, sample):
             for key in keys:
                 histograms[key].add(array)
-    scales = {}
-    for key, histogram in histograms.items():
-        dtype = recipe.narrow_type
-        if not dtype.is_float and not histogram.has_negatives and key[1] != "weights":
-            dtype = DTYPES["ui8"]
-        if step := histogram.choose_step(dtype):
-            scales[key] = Scale(dtype, step)
-    return scales
+    steps = {key: each.choose_step(recipe.narrow_type) for key, each in histograms.items()}
+    return {key: Scale(recipe.narrow_type, step) for key, step in steps.items() if step}
 
 
 def _run_sites(recipe: QuantizationRecipe, sample: Sample) -> Iterator[tuple[list[SiteKey], Array]]:

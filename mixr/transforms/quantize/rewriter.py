@@ -1,7 +1,7 @@
 """Put quantize and dequantize ops around the products of one function."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 from xdsl.dialects.func import FuncOp
@@ -16,6 +16,9 @@ from mixr.dtypes import DTYPES, DType, f32
 from mixr.transforms.quantize.layers import Layer
 from mixr.transforms.quantize.sites import Chains, Site, list_moved, strip_layout
 from mixr.transforms.quantize.weights import NarrowWeights
+
+MOST_WIDENED = 12
+"""An epilogue is followed back through so many ops, which is enough for a spelled-out GELU."""
 
 
 class Scale(NamedTuple):
@@ -33,6 +36,7 @@ class QdqRewriter:
         self.has_weights = bool(held) or signature.INPUTS in function.attributes
         self.scales, self.exclusive = dict[SSAValue, Scale](), set[SSAValue]()
         self._narrow = dict[tuple[SSAValue, Scale], SSAValue]()
+        self._widenings = list[SSAValue]()
         self._stored = dict[int, SSAValue]()
 
     def use_sites(self, scales: Mapping[Site, Scale]) -> None:
@@ -85,6 +89,27 @@ class QdqRewriter:
             convert.location = op.location
             Rewriter.insert_op(convert, InsertPoint.after(op))
             result.replace_uses_with_if(convert.result, lambda use: use.operation is not convert)
+
+    def widen_epilogues(self) -> None:
+        """Compute in f32 what leads from a product to a quantizer, which spares all its conversions."""
+        found = dict[SSAValue, SSAValue]()
+
+        def widen(value: SSAValue, before: Operation, depth: int) -> SSAValue:
+            op = value.owner
+            if isinstance(op, mx.ConvertOp) and op.inputs[0].dtype is f32:
+                return op.input
+            if not _is_plain_arithmetic(op) or value not in self.chains.makers or not depth:
+                return self.convert(value, f32, before)
+            if value not in found:
+                operands = [widen(x, op, depth - 1) for x in op.operands]
+                wide = Shaped.of(op.type.shape, f32, op.type.strides)
+                found[value] = self._insert(op.make(operands, [wide], **op.properties), op)
+            return found[value]
+
+        for widened in self._widenings:
+            assert isinstance(op := widened.owner, mx.ConvertOp)
+            if op.input.has_one_use():
+                widened.replace_all_uses_with(widen(op.input, op, MOST_WIDENED))
 
     def build(self, kind: str, before: Operation, *operands: SSAValue, **settings: Any) -> SSAValue:
         """Insert an op. The settings `shape` and `dtype` declare what its rule leaves open."""
@@ -151,8 +176,20 @@ class QdqRewriter:
         else:
             # A division in an epilogue would take longer than all the rest of it.
             wide = self.convert(value, f32, after)
+            if wide is not value:
+                self._widenings.append(wide)
             steps = self.build("mul", after, wide, self._fill(1 / scale.step, wide, after))
             one = self._fill(1, steps, after)
             levels = self.build("quantizelinear", after, steps, one, dtype=scale.dtype)
         self._narrow[value, scale] = levels
         return levels
+
+
+def _is_plain_arithmetic(op: object) -> TypeGuard[mx.ElementwiseOp]:
+    """Tell whether an op computes in one float type, and would do about the same in a wider one."""
+    return (
+        isinstance(op, mx.ElementwiseOp)
+        and not isinstance(op, mx.ConvertOp)
+        and not op.discontinuous_operands
+        and all(x.dtype is op.type.dtype for x in op.inputs)
+    )
