@@ -1,4 +1,4 @@
-"""Run `mixr verify` or `mixr tune` over many files as jobs, and make one report of the replies."""
+"""Run `mixr verify`, `tune` or `perf` over many files as jobs, and make one report of the replies."""
 
 import math
 import re
@@ -26,7 +26,7 @@ from mixr.support.workers import Message
 from mixr.tools.cli import paths
 from mixr.tools.cli.actions import FileReport
 from mixr.tools.cli.sources import Source
-from mixr.tools.command import print_error
+from mixr.tools.command import as_error, print_error
 from mixr.verification.outcomes import FAIL, PASS
 
 WORKER = "mixr.tools.cli.job_worker"
@@ -58,6 +58,7 @@ class BatchEntry:
         return {
             "file": self.file,
             **({"lines": self.source.module.lines} if self.source.module else {}),
+            **({"problem": self.source.config.text} if self.source.config else {}),
             "target": self.target,
             "passed": self.passed,
             "verdict": self.verdict,
@@ -90,7 +91,7 @@ def run_batch(
                 runner.refuse(entry, entry.source.module.error)
         whole = [entry for entry in entries if not entry.error]
         is_serial = all(dispatch.count_job_slots(nodes[0], name, True) == 1 for name in names)
-        if given.action == "tune" and is_serial and not given.scheduler:
+        if given.action != "verify" and is_serial and not given.scheduler:
             runner.run_in_process(whole)
         else:
             runner.run_jobs(_make_jobs(given, whole, nodes))
@@ -101,7 +102,7 @@ def run_batch(
             runner.run_jobs({replace(_make_job(given, first), writes=given.reduce): again})
             for entry, repeated in zip(first.report.functions, again.report.functions):
                 entry["reduced"] = repeated.get("reduced")
-    for line in _format_summary(entries, runner.label):
+    for line in _format_summary(entries, runner.label, given.action == "perf"):
         show(line)
     return entries
 
@@ -139,9 +140,9 @@ def _resolve_target(name: str, nodes: Sequence[WorkerNode], given: Namespace) ->
         found = counts.most_common(1)[0][0] if counts else "cpu"
         if len(counts) > 1:
             note(f"'{name}' is {found} here; --target {','.join(counts)} takes every chip")
-    if not any(node.devices_for(found) for node in nodes) and given.action == "tune":
+    if not any(node.devices_for(found) for node in nodes) and given.action != "verify":
         lack = f"no worker has {found}" if given.scheduler else f"there is no {found} here"
-        raise Error(f"tuning times kernels, and {lack}")
+        raise Error(f"{'tuning' if given.action == 'tune' else 'perf'} times kernels, and {lack}")
     return found
 
 
@@ -168,12 +169,13 @@ def _list_targets(file: str, named: list[str]) -> list[str]:
 
 def _make_options(given: Namespace, entry: BatchEntry, share: tuple[int, int] = (0, 1)) -> Message:
     own: Message = {"file": entry.file, "text": entry.source.text, "target": entry.target}
+    own["problem"] = entry.source.config and entry.source.config.flags
     own["packages"] = plugins.fingerprint_packages() if given.scheduler else {}
     return vars(given) | own | {"files": [], "share": share, "reduce": None}
 
 
 def _make_job(given: Namespace, entry: BatchEntry, share: tuple[int, int] = (0, 1)) -> Job:
-    tunes = given.action == "tune"
+    is_timed = given.action != "verify"
     reads = {
         "file": [] if entry.source.text else [entry.file],
         "inputs": given.inputs,
@@ -183,7 +185,7 @@ def _make_job(given: Namespace, entry: BatchEntry, share: tuple[int, int] = (0, 
     }
     options = _make_options(given, entry, share)
     return Job(
-        entry.target, options, reads, is_timed=tunes, timeout=None if tunes else given.timeout
+        entry.target, options, reads, is_timed=is_timed, timeout=None if is_timed else given.timeout
     )
 
 
@@ -211,7 +213,8 @@ class _BatchRunner:
     is_cut_short: bool = False
 
     def label(self, entry: BatchEntry) -> str:
-        return entry.source.place + (f" for {entry.target}" if self.labelled else "")
+        problem = f" ({config.text})" if (config := entry.source.config) and config.text else ""
+        return entry.source.place + problem + (f" for {entry.target}" if self.labelled else "")
 
     def run_in_process(self, entries: Sequence[BatchEntry]) -> None:
         """Run the entries one at a time, so that each kernel shows as it ends."""
@@ -220,8 +223,8 @@ class _BatchRunner:
             given = Namespace(**_make_options(self.given, entry))
             try:
                 entry.report.run_action(given, lambda line: self.show(f"  {line}"))
-            except Error as error:
-                self.refuse(entry, error)
+            except (Error, MemoryError) as error:
+                self.refuse(entry, as_error(error))
 
     def run_jobs(self, jobs: dict[Job, BatchEntry]) -> None:
         with progress_bar("Files", len(jobs)) as advance:
@@ -258,11 +261,12 @@ class _BatchRunner:
 
 
 def _format_summary(
-    entries: Sequence[BatchEntry], label: Callable[[BatchEntry], str]
+    entries: Sequence[BatchEntry], label: Callable[[BatchEntry], str], is_perf: bool
 ) -> Iterator[str]:
     failed = [entry for entry in entries if not entry.passed]
-    yield f"{len(entries) - len(failed)} of {len(entries)} passed"
+    yield f"{len(entries) - len(failed)} of {len(entries)} {'timed' if is_perf else 'passed'}"
     for entry in failed:
         word = "FAILED" if entry.verdict == FAIL else entry.verdict
         module = entry.source.describe_module()
-        yield f"  {'no verdict' if entry.error else word}: {label(entry)}{module}"
+        lack = "not timed" if is_perf else "no verdict"
+        yield f"  {lack if entry.error else word}: {label(entry)}{module}"

@@ -19,7 +19,7 @@ def main(arguments: list[str]) -> int:
     given = options.parse(arguments)
 
     def show(line: str) -> None:
-        if not given.json:
+        if not given.json and given.csv != "-":
             print(escape_unprintable(line), flush=True)
 
     with records.use_file(given.tuning):
@@ -29,6 +29,10 @@ def main(arguments: list[str]) -> int:
 
         title = f"mixr {given.action} {' '.join(given.files)[:200]}"
         write_output(given.html, page.render_document(title, sections))
+    if given.csv:
+        from mixr.tools.cli.table import format_csv
+
+        write_output(given.csv, format_csv(given.action, report))
     if given.json:
         print(json.dumps(_spell_non_finite(report), indent=2))
     return EXIT_STATUSES[report.get("verdict", PASS)]
@@ -51,12 +55,13 @@ def _run_action(given: Namespace, show: Callable[[str], None]) -> tuple[dict[str
         (kept := open_tuning_file()).check()
         tuning = {"tuning": str(kept.path)}
     takes_many = given.action in options.BATCH_ACTIONS
-    files = paths.list_files(given.files) if takes_many else given.files
+    files = paths.list_files(given.files) if takes_many or given.files[1:] else given.files
     paths.refuse_overwriting_inputs(given, [sources.split_line(file)[0] for file in files])
-    found_sources = sources.list_sources(files, given.function)
+    found_sources = sources.list_sources(files, given.function, given.sweep)
     is_log = found_sources[0].module and found_sources[0].file == given.files[0]
 
-    if takes_many and (is_log or _is_batch(given)):
+    times_many = given.action == "perf" and (found_sources[1:] or found_sources[0].config)
+    if times_many or (takes_many and (is_log or _is_batch(given))):
         from mixr.tools.cli import batch
 
         entries = batch.run_batch(given, found_sources, show)
@@ -66,6 +71,7 @@ def _run_action(given: Namespace, show: Callable[[str], None]) -> tuple[dict[str
     else:
         source = sources.select_one(found_sources, given.action)
         own = {"file": source.file, "text": source.text}
+        own["problem"] = source.config and source.config.flags
         (found := FileReport()).run_action(Namespace(**vars(given) | own), show)
         verdict = {"passed": found.passed, "verdict": found.verdict} if takes_many else {}
         report = {"file": given.files[0], **verdict, "functions": found.functions}

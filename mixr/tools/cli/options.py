@@ -38,6 +38,10 @@ def parse(arguments: list[str]) -> Namespace:
     check_compile_flags(given, creates_tuning_file=action == "tune")
     if "-" in (given.output, given.outputs, given.save_inputs, given.save_reference):
         raise Error("a saved program or an array goes in a file, and not to standard output")
+    if given.csv == "-" and given.json:
+        raise Error("--json and --csv - cannot both go to standard output")
+    if given.csv and not os.path.isdir(os.path.dirname(given.csv) or "."):
+        raise Error("there is no folder for this table", given.csv)
     given.targets = (given.target or "auto").split(",")
     return given
 
@@ -58,12 +62,15 @@ def build_flags(action: str) -> Flags:
     flags = Flags(f"mixr {action}", ACTIONS[action])
     flags.set_defaults(action=action, share=(0, 1), cores=None, text=None, expected=[])
     flags.set_defaults(**dict.fromkeys(["html", "scheduler", "outputs", "output", "reduce"]))
-    files = "an .mlir, .onnx, .pt2 or .mixr file, a log (LOG:LINE for one module), or - for stdin"
+    flags.set_defaults(csv=None, sweep=False)
+    files = "an .mlir, .onnx, .pt2 or .mixr file, a log or config file (or FILE:LINE), or -"
     if action in BATCH_ACTIONS:
         flags.add_argument("files", nargs="+", metavar="file", help=f"{files}; or folders of files")
         flags.value("scheduler", "run the jobs on this Dask cluster", metavar="ADDRESS")
     else:
-        flags.add_argument("files", nargs=1, metavar="file", help=files)
+        flags.add_argument(
+            "files", nargs="+" if action == "perf" else 1, metavar="file", help=files
+        )
     add_compile_flags(flags, takes_many_targets=action in BATCH_ACTIONS)
     flags.value("seed", "the seed of the random inputs (default 0)", type=int, default=0)
     if action == "tune":
@@ -71,6 +78,9 @@ def build_flags(action: str) -> Flags:
     else:
         flags.switch("simulate", "use the simulator even where the GPU is present")
     flags.switch("json", "print only JSON")
+    if action in ("verify", "tune", "perf"):
+        flags.value("csv", "also write a table, or with - print only that", metavar="PATH")
+        flags.switch("sweep", "try each type and layout that a config's line leaves open")
     if action in ("verify", "explain", "perf"):
         flags.value("html", "also write a page with the graph, stages and plots", metavar="PATH")
     if action == "verify":
@@ -95,7 +105,7 @@ def add_compile_flags(flags: Flags, takes_many_targets: bool = False) -> None:
     chips = f"auto (the default), cpu, cuda, hip, or {', '.join([*targets.GPUS, *targets.CPUS])}"
     if takes_many_targets:
         chips += "; or several between commas"
-    flags.set_defaults(save_inputs=None, save_reference=None)
+    flags.set_defaults(save_inputs=None, save_reference=None, problem=None)
     flags.value("target arch", chips, dest="target")
     flags.value("function fut", "the function, where the file has several", dest="function")
     flags.plugins()

@@ -62,6 +62,7 @@ def is_saved_program(path: str) -> bool:
 def refuse_overwriting_inputs(given: Namespace, files: Sequence[str]) -> None:
     """Check every output that a flag of `mixr` names against every input."""
     written = [given.html, given.outputs, given.output, given.save_inputs, given.save_reference]
+    written.append(given.csv)
     if given.reduce:
         written += given.reduce, str(Path(given.reduce).with_suffix(".npz"))
     arrays = [x for x in (given.save_inputs, given.save_reference, given.outputs) if x]

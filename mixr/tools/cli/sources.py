@@ -1,4 +1,4 @@
-"""Turn the files of a command line into sources. A log gives one for each distinct module."""
+"""Turn the files of a command line into sources. A log or a config file gives several."""
 
 import os
 import re
@@ -12,18 +12,21 @@ from mixr.frontend.mlir.text import decode_text, read_bytes
 from mixr.support.errors import Error, note
 from mixr.tools.cli import paths
 from mixr.tools.command import format_count
+from mixr.tools.rocmlir import configs
 
 MOST_LISTED = 5
 
 
 @dataclass(frozen=True)
 class Source:
-    """A source is a file, or one module of a log."""
+    """A source is a file, one module of a log, or one problem of a config file."""
 
     file: str
     text: tuple[str, str, int] | None = None
     """This is what a log or a pipe gave: the text, its name for messages, and its first line."""
     module: LoggedModule | None = None
+    config: configs.Config | None = None
+    """A problem's module is generated in its job, so `module` has only its lines and its error."""
 
     @property
     def place(self) -> str:
@@ -31,16 +34,16 @@ class Source:
 
     def describe_module(self) -> str:
         """Return what follows the place in a summary, as in " (@mlir_dot, 3 times)"."""
-        if not self.module:
+        if not self.module or self.config:
             return ""
         facts = [f"@{name}" for name in self.module.functions[:1]]
         facts += [f"{len(self.module.lines)} times"] if self.module.lines[1:] else []
         return f" ({', '.join(facts)})" if facts else ""
 
 
-def list_sources(files: Sequence[str], function: str | None) -> list[Source]:
+def list_sources(files: Sequence[str], function: str | None, sweeps: bool = False) -> list[Source]:
     """List the sources of some files. `FILE:LINE` is one module of a log, as are those of `function`."""
-    return [source for file in files for source in _read_sources(file, function)]
+    return [source for file in files for source in _read_sources(file, function, sweeps)]
 
 
 def split_line(file: str) -> tuple[str, int | None]:
@@ -55,21 +58,26 @@ def select_one(sources: Sequence[Source], action: str) -> Source:
     """Return the only source, for an action that takes no more."""
     first, *others = sources
     if others:
-        message = f"this log has {len(sources)} modules, and `mixr {action}` takes one"
+        whole, parts = ("file", "problems") if first.config else ("log", "modules")
+        message = f"this {whole} has {len(sources)} {parts}, and `mixr {action}` takes one"
         raise Error(f"{message}; name it by its line, as in {first.place}", first.file)
     if first.module and first.module.error:
         raise first.module.error
     return first
 
 
-def _read_sources(given: str, function: str | None) -> Iterator[Source]:
+def _read_sources(given: str, function: str | None, sweeps: bool) -> Iterator[Source]:
     file, line = split_line(given)
     if formats.is_imported(file) or paths.is_saved_program(file):
         yield Source(given)
         return
     try:
         data, name = read_bytes(file)
-        log = _find_log(decode_text(data, name, is_strict=False), name)
+        text = decode_text(data, name, is_strict=False)
+        if not file.lower().endswith(".mlir") and configs.is_config_file(text):
+            yield from _list_problems(file, name, configs.read_configs(text, name, sweeps), line)
+            return
+        log = _find_log(text, name)
         if not log and paths.is_stream(file):
             yield Source(file, (decode_text(data, name), name, 1))
             return
@@ -90,6 +98,23 @@ def _read_sources(given: str, function: str | None) -> Iterator[Source]:
             place = f"{name}:{', '.join(map(str, module.ignored[:MOST_LISTED]))}"
             note(f"{place}: this is no part of the module around it, and is left out")
         yield Source(file, (module.text, name, module.first_line), module)
+
+
+def _list_problems(
+    file: str, name: str, found: list[configs.Config], line: int | None
+) -> Iterator[Source]:
+    found = [config for config in found if line is None or line in config.lines]
+    if not found:
+        error = Error("there is no problem here", f"{name}:{line or 1}")
+        found = [configs.Config([line or 1], "", error=error)]
+    if places := [config.lines[0] for config in found if config.is_open]:
+        note(
+            f"{name}:{places[0]}{' and others' * (len(set(places)) > 1)}: what is not stated is "
+            "taken as f32, forward, NCHW and not transposed; --sweep tries each choice, as rocMLIR does"
+        )
+    for config in found:
+        module = LoggedModule(config.lines, config.lines[0], error=config.error)
+        yield Source(file, ("", name, config.lines[0]), module, config)
 
 
 def _find_log(text: str, name: str) -> Log | None:

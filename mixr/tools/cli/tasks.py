@@ -36,7 +36,9 @@ from mixr.tools.cli.array_files import (
 )
 from mixr.tools.cli.calibrating import fit_precision
 from mixr.tools.cli.paths import is_saved_program
+from mixr.tools.rocmlir import configs
 from mixr.tools.running import needs_simulator
+from mixr.transforms.harness import read_given_values
 from mixr.transforms.pipeline_parser import resolve_passes
 from mixr.verification import subjects
 from mixr.verification.compiled_subjects import open_program
@@ -220,7 +222,10 @@ def _compile_file(
     if formats.is_model(given.file):
         yield _compile_model(given, read_settings(target))
         return
-    module = mlir.parse(*given.text) if given.text else mlir.read(given.file)
+    if given.problem:
+        module = configs.generate(given.problem, target.name)
+    else:
+        module = mlir.parse(*given.text) if given.text else mlir.read(given.file)
     products.keep_in_module(module, given.keep)
     entries = functions.entry_points(module) if every_function and not given.function else []
     entries = entries or [functions.select(module, given.function)]
@@ -232,10 +237,21 @@ def _compile_file(
         meaning = functions.find_reference(functions.find_compiled_function(function))
         types = zip(signature.argument_names(meaning), functions.argument_types(meaning))
         given_arrays = _read_given_arrays(given, {name: (x.dtype, x.shape) for name, x in types})
+        if given.problem:
+            given_arrays = _read_stated_arrays(meaning, given.file) | given_arrays
         request = read_request(given, given_arrays, given.action in SIZELESS_ACTIONS)
         request = request.drop({name for each in symbols for name in each} - symbols[number].keys())
         subject = subjects.compile_graph(function, settings, request, dict(given.input_dim))
         yield _make_task(subject, given_arrays, number)
+
+
+def _read_stated_arrays(function: FuncOp, file: str) -> SourcedArrays:
+    """Return the inputs that a generated problem states, such as its lengths and its tables of pages."""
+    names, types = signature.argument_names(function), functions.argument_types(function)
+    return {
+        names[i]: (np.array(values, types[i].dtype.numpy).reshape(types[i].shape), file)
+        for i, values in read_given_values(function).items()
+    }
 
 
 def _compile_model(given: Namespace, settings: CompileSettings) -> Task | StagedTask:
