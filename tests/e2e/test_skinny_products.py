@@ -123,7 +123,7 @@ def test_a_fault_is_found_in_its_joined_launch_and_explain_lists_its_ops(tmp_pat
     lowered = shell(f"mixr-opt {path} -p 'keep-reference,fuse,schedule{{target=sm_90a}}'").stdout
     head, tail = lowered.rsplit("arith.addf", 1)
     report = mixr.verify(f"{head}arith.subf{tail}", target="sm_90a", simulate=True)
-    assert not report.passed and "kernel 3" in str(report)
+    assert not report.passed and "wrong kernel is 3 of 3" in str(report)
 
 
 def test_joined_launches_are_saved(tmp_path):
