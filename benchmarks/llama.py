@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+ROTARY_BASE = 500_000.0
+
 
 class Sizes(NamedTuple):
     """The defaults are those of Llama 3.2 1B."""
@@ -83,7 +85,7 @@ class Llama(nn.Module):
 
     def forward(self, tokens: Tensor, positions: Tensor, caches: list[Tensor]) -> Tensor:
         x, pairs = self.embedding(tokens), self.sizes.head // 2
-        rates = 500_000.0 ** (-torch.arange(pairs, device=x.device) / pairs)
+        rates = ROTARY_BASE ** (-torch.arange(pairs, device=x.device) / pairs)
         angles = torch.outer(positions.float(), rates).tile(2)
         turn = angles.cos().type_as(x), angles.sin().type_as(x)
         for layer, keys, values in zip(self.layers, caches[::2], caches[1::2]):

@@ -18,7 +18,7 @@ from mixr.runtime.device import Device
 from mixr.runtime.executable import Executable
 from mixr.runtime.gpu import require_card
 from mixr.runtime.gpu.driver import Card
-from mixr.runtime.gpu.tensors import find_ordinal
+from mixr.runtime.gpu.tensors import find_ordinal, read_stream
 from mixr.runtime.input_shapes import InputShapes, Shape, check_shape
 from mixr.runtime.plan import Plan
 from mixr.runtime.resources import Resources
@@ -342,14 +342,6 @@ class StaticProgram(Program):
 
             return CheckedDevice(self._plan, *self.kernels)
         return CpuDevice(self._make_binder(), self._executable.kernels, self._resources)
-
-
-def read_stream(stream: Any) -> int:
-    """Return the handle of PyTorch's or CuPy's stream, or the one that is given."""
-    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream or 0))
-    if not isinstance(handle, int):
-        raise Error(f"stream must be a stream or its handle, but is {stream!r}")
-    return handle
 
 
 # The rest of the package reaches a program's internals through these functions. They are not

@@ -1,7 +1,7 @@
 """A session runs a model again and again, and keeps its caches and other states on the device."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,6 +14,7 @@ from mixr.algebra.samples import format_values
 from mixr.runtime import arrays
 from mixr.runtime.arrays import Array
 from mixr.runtime.gpu import require_card
+from mixr.runtime.gpu.tensors import read_device_shape, read_stream
 from mixr.runtime.input_shapes import InputShapes, format_size
 from mixr.runtime.plan import TensorSpec
 from mixr.runtime.resources import Resources
@@ -101,40 +102,74 @@ class Session:
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         """Run the model on its other inputs, update its states, and return its other outputs."""
-        given = self._read_inputs(inputs)
+        given = {i: self._read_host_array(i, x) for i, x in self._number_inputs(inputs).items()}
+        with self._begin_call({i: x.shape for i, x in given.items()}) as (device, step, values):
+            results = self._run_step(device, step, self._upload(device, step, given, values), {})
+        tensors = self._steps.results
+        return {tensors[j].name: _crop(array, tensors[j], values) for j, array in results.items()}
+
+    def launch(
+        self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], stream: Any = 0
+    ) -> None:
+        """Do as `run`, but write the outputs to device tensors. An input may be one too."""
+        if self._steps.is_on_host:
+            raise Error("launch takes device tensors, but this session runs on the host: use run")
+        from mixr.runtime.staged.gpu_memory import GpuMemory
+
+        numbered, handle = self._number_inputs(inputs), read_stream(stream)
+        _check_names(outputs, self.output_names, "outputs")
+        found = {i: read_device_shape(x) for i, x in numbered.items()}
+        on_card = {i: shape for i, shape in found.items() if shape is not None}
+        given = {i: self._read_host_array(i, x) for i, x in numbered.items() if i not in on_card}
+        shapes = {i: on_card[i] if i in on_card else given[i].shape for i in numbered}
+        with self._begin_call(shapes) as (device, step, values):
+            assert isinstance(device, GpuMemory)
+            read = {i: (numbered[i], step._arguments[i]) for i in on_card}
+            results = enumerate(self._steps.results)
+            written = {
+                j: (outputs[x.name], step._results[j]) for j, x in results if x.name in outputs
+            }
+            with device.borrow(read, written, handle) as (arguments, targets):
+                arguments |= self._upload(device, step, given, values)
+                self._run_step(device, step, arguments, targets)
+
+    def _number_inputs(self, inputs: Mapping[str, Any]) -> dict[int, Any]:
+        states = [self._steps.arguments[i].name for i in self._steps.pairs]
+        _check_names(inputs, self.input_names, "inputs", states)
+        return {i: inputs[tensor.name] for i, tensor in self._fed.items()}
+
+    def _read_host_array(self, number: int, given: Any) -> Array:
+        return arrays.as_host_array(given, f"input '{self._fed[number].name}'")
+
+    @contextmanager
+    def _begin_call(
+        self, shapes: Mapping[int, tuple[int, ...]]
+    ) -> Iterator[tuple[StageMemory, "StaticProgram", sizes.Values]]:
+        """Yield the device, the step and the sizes of a call. The caches have grown once it ends."""
         with self._lock:
             if self._is_spoiled:
                 raise Error("an earlier call left the states half written; reset the session")
             counted = [(*[1] * (rank - 1), self._lengths[x]) for x, rank in self._ranks.items()]
-            values = self._inputs.solve([*counted, *(x.shape for x in given.values())])
+            values = self._inputs.solve([*counted, *shapes.values()])
             self._check_sizes(values := {**values, **self._steps.constants})
             step = self._steps.find(values)
-            flat = {i: self._flatten(x, step._arguments[i]) for i, x in given.items()}
-            if self._steps.growing:
-                flat[len(self._steps.arguments)] = np.array(
-                    [values[name] for name in self._steps.growing], np.int32
-                )
             with self._open_memory() as device:
-                outputs = self._run_step(device, step, flat)
+                yield device, step, values
             self._lengths = {x: _evaluate(n, values) for x, n in self._steps.growth.items()}
-        results = ((self._steps.results[j], array) for j, array in outputs.items())
-        return {tensor.name: _crop(array, tensor, values) for tensor, array in results}
 
-    def _read_inputs(self, inputs: Mapping[str, Any]) -> dict[int, Array]:
-        names = self.input_names
-        if not isinstance(inputs, Mapping):
-            raise Error(f"run takes a dict of arrays by name: {', '.join(names)}")
-        if inputs.keys() != set(names):
-            states = {self._steps.arguments[i].name for i in self._steps.pairs}
-            problems = [
-                f"'{name}' is {'kept by the session' if name in states else 'unknown'}"
-                for name in inputs
-                if name not in names
-            ]
-            problems += [f"'{name}' is missing" for name in names if name not in inputs]
-            raise Error(f"the inputs are {', '.join(names) or 'none'}, but {problems[0]}")
-        fed = self._fed.items()
-        return {i: arrays.as_host_array(inputs[x.name], f"input '{x.name}'") for i, x in fed}
+    def _upload(
+        self,
+        device: StageMemory,
+        step: "StaticProgram",
+        given: Mapping[int, Array],
+        values: sizes.Values,
+    ) -> dict[int, Span]:
+        """Return the memory of the inputs that the host has, with the lengths of the caches."""
+        flat = {i: self._flatten(x, step._arguments[i]) for i, x in given.items()}
+        if self._steps.growing:
+            lengths = [values[name] for name in self._steps.growing]
+            flat[len(self._steps.arguments)] = np.array(lengths, np.int32)
+        return {i: device.adopt(x) for i, x in flat.items()}
 
     def _check_sizes(self, values: sizes.Values) -> None:
         steps = self._steps
@@ -190,13 +225,19 @@ class Session:
         return self._states.spans
 
     def _run_step(
-        self, device: StageMemory, step: "StaticProgram", flat: Mapping[int, Array]
+        self,
+        device: StageMemory,
+        step: "StaticProgram",
+        given: Mapping[int, Span],
+        targets: Mapping[int, Span],
     ) -> dict[int, Array]:
-        """Run a step, and return its outputs but for the states, by their numbers."""
-        inputs = self._find_states(device, step) | {i: device.adopt(x) for i, x in flat.items()}
+        """Run a step, and return by their numbers the outputs that are neither states nor `targets`."""
+        inputs = {**self._find_states(device, step), **given}
         outputs = [
-            device.allocate(x.bytes) if x.overwrites is None else inputs[x.overwrites]
-            for x in step._results
+            (targets.get(j) or device.allocate(x.bytes))
+            if x.overwrites is None
+            else inputs[x.overwrites]
+            for j, x in enumerate(step._results)
         ]
         spans = [*map(inputs.__getitem__, range(len(inputs))), *outputs]
         self._is_spoiled = True
@@ -204,7 +245,7 @@ class Session:
         found = {
             j: arrays.view(device.read(span, x.size, x.dtype.numpy), x)
             for j, (span, x) in enumerate(zip(outputs, step._results))
-            if x.overwrites is None
+            if x.overwrites is None and j not in targets
         }
         excess = found.pop(len(self._steps.results), None)
         if excess is not None and excess[0] >= 0:
@@ -214,6 +255,19 @@ class Session:
             )
         self._is_spoiled = False
         return found
+
+
+def _check_names(given: Any, names: Sequence[str], role: str, states: Collection[str] = ()) -> None:
+    if not isinstance(given, Mapping):
+        raise Error(f"a session takes its {role} as a dict of arrays by name: {', '.join(names)}")
+    if given.keys() != set(names):
+        problems = [
+            f"'{name}' is {'kept by the session' if name in states else 'unknown'}"
+            for name in given
+            if name not in names
+        ]
+        problems += [f"'{name}' is missing" for name in names if name not in given]
+        raise Error(f"the {role} are {', '.join(names) or 'none'}, but {problems[0]}")
 
 
 def check_request(capacity: Any, pairs: Any) -> tuple[int | None, dict[str, str]]:

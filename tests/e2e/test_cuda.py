@@ -24,6 +24,7 @@ from mixr.dtypes import f16, f32
 from mixr.frontend import mlir
 from mixr.runtime.device import POISON
 from mixr.runtime.gpu import Cuda
+from mixr.runtime.plan import TensorSpec
 from mixr.runtime.program import device_of, plan_of
 from mixr.tuning.tunable_kernels import KernelSequence
 
@@ -416,6 +417,26 @@ def test_one_graph_serves_every_token_of_a_session_and_no_cache_moves(cuda):
         len(cuda.list_calls("cuMemcpyHtoDAsync_v2")) == uploads + 2 * 5
     )  # The row and the length.
     assert not cuda.list_calls("cuMemcpyDtoDAsync_v2")
+
+
+def test_a_session_launches_on_device_tensors_and_never_waits(cuda):
+    net = Net()
+    rows = net.Concat(net.input("log", [1, "past", 64]), net.input("x", [1, "s", 64]), axis=1)
+    program = mixr.compile(net.model(total := net.ReduceSum(rows, [1]), rows))
+    session = program.session(capacity=4, pairs={"log": rows})
+    x, y = allocate_tensors(cuda, [TensorSpec("", f32, (1, 1, 64), (64, 64, 1), 64)] * 2)
+    session.launch({"x": x}, {total: y}, STREAM)
+    waits = len(cuda.list_calls("cuStreamSynchronize"))
+    with pytest.raises(mixr.Error, match="shares its memory"):
+        session.launch({"x": x}, {total: x})
+    with pytest.raises(mixr.Error, match=f"'{total}' is missing"):
+        session.launch({"x": x}, {})
+    for given in x, x, np.ones((1, 1, 64), "f4"):
+        session.launch({"x": given}, {total: y}, STREAM)
+    assert len(cuda.list_calls("cuStreamSynchronize")) == waits
+    assert not cuda.list_calls("cuMemcpyDtoHAsync_v2")
+    with pytest.raises(mixr.Error, match="the cache is full"):
+        session.launch({"x": x}, {total: y})
 
 
 def test_weights_that_are_only_packed_leave_the_card(cuda):

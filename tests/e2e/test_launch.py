@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from control_graphs import list_calls, parse
-from nets import assert_near, peer
+from nets import Net, assert_near, peer
 from programs import Graph
 
 import mixr
@@ -138,3 +138,17 @@ def test_control_flow_on_device_tensors(torch, gpu, name):
             program.launch(inputs, outputs, stream)
             stream.synchronize()
             assert_near([each.cpu().numpy() for each in outputs], expected, 2e-5)
+
+
+def test_a_session_in_the_stream_of_its_user(torch, gpu):
+    net = Net()
+    rows = net.Concat(net.input("log", [1, "past", 64]), net.input("x", [1, "s", 64]), axis=1)
+    program = gpu.compile(net.model(total := net.ReduceSum(rows, [1]), rows))
+    session = program.session(capacity=12, pairs={"log": rows})
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        x, y = (torch.ones(1, 1, 64, device="cuda") for _ in "xy")
+        for _ in range(11):
+            session.launch({"x": x}, {total: y}, stream)
+            x.copy_(y)
+        assert (y == 2**10).all()
+    assert (session.run({"x": np.zeros((1, 1, 64), np.float32)})[total] == 2**10).all()

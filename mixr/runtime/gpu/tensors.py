@@ -142,3 +142,11 @@ def refuse_overlap(
                 continue
             if start == other_start or all(x.size == x.count for x in (result, other)):
                 raise Error(f"result {result.name} shares its memory with {other.name}")
+
+
+def read_stream(stream: Any) -> int:
+    """Return the handle of PyTorch's or CuPy's stream, or the one that is given."""
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream or 0))
+    if not isinstance(handle, int):
+        raise Error(f"stream must be a stream or its handle, but is {stream!r}")
+    return handle

@@ -2,8 +2,8 @@
 
 import math
 import threading
-from collections.abc import Callable, Hashable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from ctypes import c_void_p
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from mixr.runtime.gpu import tensors
 from mixr.runtime.gpu.device import GpuDevice
 from mixr.runtime.gpu.driver import Card
 from mixr.runtime.gpu.memory import PER_THREAD_STREAM, Block, CardMemory
+from mixr.runtime.plan import TensorSpec
 from mixr.runtime.program import StaticProgram
 from mixr.runtime.resources import Resources
 from mixr.runtime.staged.memory import BlockPool, Span, StageMemory
@@ -23,6 +24,9 @@ from mixr.runtime.staged.replay import Recording
 from mixr.support.errors import Error
 from mixr.support.forks import ForkSafeLock
 from mixr.support.lru import LruCache
+
+Tensors = Mapping[int, tuple[Any, TensorSpec]]
+"""These are a user's tensors by their numbers, each with what a program expects of it."""
 
 
 class GpuMemory(StageMemory):
@@ -72,6 +76,31 @@ class GpuMemory(StageMemory):
 
     def repeat(self, stage: StaticProgram, table: Words) -> None:
         self._prepare_runs(stage, table).repeat_at(table, self._handle)
+
+    @contextmanager
+    def borrow(
+        self, inputs: Tensors, outputs: Tensors, stream: int
+    ) -> Iterator[tuple[dict[int, Span], dict[int, Span]]]:
+        """Yield the memory of a user's tensors. The work inside takes its place in the user's stream."""
+        theirs = c_void_p(stream)
+        if self._driver.is_capturing(theirs):
+            raise Error("each call of a session is a graph already, so no graph can capture it")
+        read, written = (
+            {
+                i: Span(tensors.address_of(given, spec, self._card, stream, each is outputs), given)
+                for i, (given, spec) in each.items()
+            }
+            for each in (inputs, outputs)
+        )
+        tensors.refuse_overlap(
+            [(span.address, inputs[i][1]) for i, span in read.items()],
+            [(span.address, outputs[j][1]) for j, span in written.items()],
+        )
+        self._driver.wait_for_stream(self._stream, theirs)
+        try:
+            yield read, written
+        finally:
+            self._driver.wait_for_stream(theirs, self._stream)
 
     def adopt(self, flat: Array) -> Span:
         span = self.allocate(flat.nbytes)

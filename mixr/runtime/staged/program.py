@@ -18,9 +18,10 @@ from mixr.runtime.binding import refuse_requirement
 from mixr.runtime.executable import Executable
 from mixr.runtime.gpu import require_card, tensors
 from mixr.runtime.gpu.driver import Card
+from mixr.runtime.gpu.tensors import read_stream
 from mixr.runtime.input_shapes import InputShapes, Shape
 from mixr.runtime.plan import Plan, TensorSpec
-from mixr.runtime.program import Program, StaticProgram, expect_count, read_stream
+from mixr.runtime.program import Program, StaticProgram, expect_count
 from mixr.runtime.resources import Resources
 from mixr.runtime.staged import saved
 from mixr.runtime.staged.driver import Call, Driver

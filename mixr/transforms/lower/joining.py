@@ -1,4 +1,4 @@
-"""Find the runs of kernel ops that a GPU does in one launch: the products of a few rows, and their neighbours.
+"""Find the runs of kernel ops that a GPU does in one launch: a few rows' products, and their neighbours.
 
 A decoder's step is bound by its weights, and memory idles for a few microseconds between two launches.
 So a norm, the products that read it, a rotary embedding and the writes to a cache are one launch.

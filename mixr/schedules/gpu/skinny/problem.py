@@ -18,12 +18,21 @@ from mixr.algebra.index import (
     ZERO,
     Expr,
     Predicate,
+    RangeCheck,
     Var,
     delinearize_onto,
+    flatten,
     num_points,
     simplify_predicate,
 )
-from mixr.algebra.kernel_spec import Contract, KernelSpec, MapReduce, Scatter, Store
+from mixr.algebra.kernel_spec import (
+    Contract,
+    KernelSpec,
+    MapReduce,
+    Scatter,
+    Store,
+    order_by_stride,
+)
 from mixr.algebra.read_backs import place_follower
 from mixr.algebra.scalar import Apply, Input, InRange, Load, Scalar
 from mixr.dtypes import bf16, f16, f32
@@ -148,7 +157,7 @@ def _join(specs: Sequence[KernelSpec], needed: Collection[Any]) -> SkinnyProduct
         raise _Misfit
     row, k = Var("row", num_points(first.m)), Var("depth", num_points(first.k))
     rows = scalar.substitute(first.lhs, _move(first, row, k))
-    products, copies = list[_Product](), list[OperandCopy]()
+    products, followers, copies = list[_Product](), list[MapReduce](), list[OperandCopy]()
     for spec in specs:
         if is_skinny(spec):
             _require((num_points(spec.m), num_points(spec.k)) == (row.extent, k.extent))
@@ -157,7 +166,8 @@ def _join(specs: Sequence[KernelSpec], needed: Collection[Any]) -> SkinnyProduct
         else:
             _require(isinstance(spec, MapReduce | Scatter) and _is_small(spec))
             for follower, position in _list_followers(spec):
-                _add_follower(follower, position, products, row)
+                followers.append(_inline(follower, followers))
+                _add_follower(followers[-1], position, products, row)
 
     written = [x for spec in (norm, *specs) if spec for x in {s.buffer for s in spec.stores}]
     _require(len(written) == len(set(written)))
@@ -247,6 +257,25 @@ def _fold_choice(value: Scalar) -> Scalar:
             return value if checks else chosen
         case _:
             return value
+
+
+def _inline(follower: MapReduce, earlier: Sequence[MapReduce]) -> MapReduce:
+    """Return a kernel that computes what it would load from the earlier ones, so it reads only products."""
+    dense = {
+        store.buffer: (store.value, axes)
+        for each in earlier
+        for store in each.stores
+        if store.offset == flatten(axes := order_by_stride(each.axes, store.offset))
+        and not store.predicate
+    }
+    nodes: dict[Scalar, Scalar] = {}
+    for load in scalar.find_loads(follower.roots):
+        if load.buffer in dense and not load.predicate:
+            value, axes = dense[load.buffer]
+            _require(RangeCheck(load.offset, num_points(axes)).always)
+            nodes[load] = scalar.substitute(value, delinearize_onto(load.offset, axes))
+    stores = tuple(store.substitute({}, nodes) for store in follower.stores)
+    return replace(follower, stores=stores)
 
 
 def _add_follower(
