@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from programs import Device, check, shell
+from programs import Device, check, knobs, shell
 
 import mixr
 from mixr.dialects import signature
@@ -97,13 +97,19 @@ def test_a_gated_unit_is_one_launch_and_a_residual_joins_its_product(sizes, nvid
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "knobs", ["ring=2,k_warps=4,tiles_per_block=4", "ring=3,lead=2,k_warps=16"]
-)
-def test_a_ring_goes_round_and_on_to_the_next_tile(knobs, device):
+@pytest.mark.parametrize("pin", ["ring=2,k_warps=4,tiles_per_block=4", "ring=3,lead=2,k_warps=16"])
+def test_a_ring_goes_round_and_on_to_the_next_tile(pin, device):
     if device.target != "sm_90a":
         pytest.skip("the pin is for Hopper")
-    check(make_mlp(2, 264, 648, 75, pin=knobs), device, kernels=3)
+    check(make_mlp(2, 264, 648, 75, pin=pin), device, kernels=3)
+
+
+@pytest.mark.slow
+def test_many_rows_stay_in_registers(nvidia):
+    builder = TensorBuilder()
+    x = builder.argument((29, 2040), f16)
+    program = check(finish(builder, [project(x, 40), project(x, 33)]), nvidia, kernels=1)
+    assert knobs(program)["rows_in_registers"]
 
 
 def test_only_launches_after_the_first_read_weights_early():

@@ -19,7 +19,9 @@ SIGNATURES = {
     "simulate=False, seed=0, atol=None, rtol=None, rms=None, expected=None, against=(), keep=(), "
     "passes=(), dims=None, kernel=None, kernel_device=None",
 }
-MEMBERS = "infer_outputs input_names inputs kernels launch output_names outputs quantization run save"
+MEMBERS = (
+    "infer_outputs input_names inputs kernels launch output_names outputs quantization run save"
+)
 MEMBERS += " session target workspace_bytes"
 COMMON = "target function inputs fill0 fill1 input-dim precision fp16 bf16 tf32 seed perf-config tuning json"
 COMMON += " int8 fp8 int4 calibration max-error keep load passes dim"

@@ -48,9 +48,13 @@ RING = "ring"
 """Only this schedule has the knob, which counts the stages of a warp's ring."""
 PAIRS, TILE_ROWS, SLICE = 8, 16, 64
 """A slice has a line of 128 bytes from each row of a tile."""
-STAGE = TILE_ROWS * SLICE
+STAGE, MMA_ROWS = TILE_ROWS * SLICE, 8
+HALF = RegisterAxis("y", 2)
+"""A lane multiplies a vector from each half of a line."""
 ROW_PADDING = 32
 """With it, the two rows that eight lanes read at once lie in different banks."""
+MAX_HELD_REGISTERS = 128
+"""A thread may keep its terms of all the rows in so many registers, which leaves shared memory to the ring."""
 RESERVE_BYTES = 4096
 """A norm's all-reduces take at most this much shared memory."""
 
@@ -64,6 +68,7 @@ class _Tiling:
     tiles_per_block: int
     lead: int
     """The next launch may start so many steps before this one's last copy."""
+    rows_in_registers: int = 0
 
     @property
     def threads(self) -> int:
@@ -94,7 +99,23 @@ class _Tiling:
     @property
     def shared_bytes(self) -> int:
         rows, sums = self.problem.row.extent, self.k_warps * TILE_ROWS * f32.bytes
-        return 2 * self.k_warps * self.stages * STAGE + rows * (2 * self.pitch + sums)
+        held = 0 if self.rows_in_registers else 2 * self.pitch
+        return 2 * self.k_warps * self.stages * STAGE + rows * (held + sums)
+
+    @property
+    def can_hold_rows(self) -> bool:
+        """Tell whether the rows are elementwise, and each thread's terms of them fit its registers."""
+        spec = self.problem.prologue
+        registers = self.steps * ceil_div(self.problem.row.extent, MMA_ROWS) * VECTOR
+        most = min(MAX_HELD_REGISTERS, self.gpu.registers_per_block // self.threads // 2)
+        return (
+            registers <= most and len(spec.stores) == 1 and not scalar.find_reductions(spec.roots)
+        )
+
+    @property
+    def fits(self) -> bool:
+        room = self.gpu.shared_bytes_per_block - RESERVE_BYTES
+        return self.shared_bytes <= room and (self.can_hold_rows or not self.rows_in_registers)
 
 
 class Place(IntEnum):
@@ -126,16 +147,17 @@ def list_candidates(problem: SkinnyProducts, gpu: Gpu, place: Place) -> Iterator
         tiling = _Tiling(problem, gpu, warps, ring, usual, 0)
         return min(3, gpu.shared_bytes_per_block // tiling.shared_bytes)
 
-    for each in enumerate_candidates(
+    # A block that is alone on its multiprocessor needs a long ring.
+    holds_rows = resident < 2 and _Tiling(problem, gpu, warps, 1, 1, 0).can_hold_rows
+    candidates = enumerate_candidates(
         build,
         k_warps=(warps, *(n for n in (4, 8, 16) if n >= least)),
-        ring=(max(4, 3, key=count_resident), 4, 3, 2, 6, 8),
+        ring=(12 if holds_rows else max(4, 3, key=count_resident), 8, 6, 4, 3, 2),
         tiles_per_block=(usual, 1, 2, 4, *persistent),
         lead=(2 * (place == Place.AFTER_GAP), 0, 2),
-    ):
-        room = gpu.shared_bytes_per_block - RESERVE_BYTES
-        if _Tiling(problem, gpu, **each.knobs).shared_bytes <= room:
-            yield each
+        rows_in_registers=(holds_rows, not holds_rows),
+    )
+    return (each for each in candidates if _Tiling(problem, gpu, **each.knobs).fits)
 
 
 class _PrologueEvaluator(Evaluator):
@@ -172,7 +194,9 @@ class _SkinnyKernel:
         self.warp, self.lane = self.thread // t.gpu.warp_size, self.thread % t.gpu.warp_size
         rows = t.problem.row.extent
         self.rings = self.b.allocate_scratch(self.dtype, t.k_warps * t.stages * STAGE, 128)
-        self.rows = self.b.allocate_scratch(self.dtype, rows * t.pitch)
+        self.rows = self.b.allocate_scratch(
+            self.dtype, 1 if t.rows_in_registers else rows * t.pitch
+        )
         self.sums = self.b.allocate_scratch(f32, t.k_warps * rows * TILE_ROWS)
 
     def build(self) -> ScheduledKernel:
@@ -187,7 +211,11 @@ class _SkinnyKernel:
             self._wait_for_earlier_launches()
         if t.tiles_per_block == 1:
             self._load_for_outputs(self.block)
-        self._fill_rows()
+        if t.rows_in_registers:  # The main loop finds these loads made.
+            for step in range(t.steps):
+                self._load_terms(ZERO + step)
+        else:
+            self._fill_rows()
         count = b.index((t.first_tiles[-1] - 1 - self.block) // t.blocks + 1, i32)
         if t.tiles_per_block == 1:
             self._compute_tile(ZERO)
@@ -277,7 +305,7 @@ class _SkinnyKernel:
         rows, tile = self.problem.row.extent, turn * t.blocks + self.block
         self._load_for_outputs(tile)
         accs = [IterArg(b.constant(f32, 0, [mma.acc_axis])) for _ in range(ceil_div(rows, mma.n))]
-        if t.steps * t.tiles_per_block == t.stages:
+        if t.rows_in_registers or t.steps * t.tiles_per_block == t.stages:
             for step in range(t.steps):
                 self._multiply(turn * t.steps + step, accs)
         else:
@@ -294,22 +322,36 @@ class _SkinnyKernel:
         b.barrier(t.threads)
         self._store_outputs(tile)
 
+    def _load_terms(self, step: Expr) -> list[Value]:
+        """Return a thread's terms of a step, for each matrix instruction's rows."""
+        problem, (_, first, lane_along_k) = self.problem, self.mma.locate_operands(self.lane)
+        k = (
+            self._locate_slice(step)
+            + (HALF.expr * 4 + lane_along_k) * VECTOR
+            + self.mma.vector.expr
+        )
+        inside, count = simplify_predicate([RangeCheck(k, problem.k.extent)]), problem.row.extent
+        rows = [(first + start) % count for start in range(0, count, MMA_ROWS)]
+        if not self.t.rows_in_registers:
+            return [
+                self.evaluator.memory.load(self.rows, x * self.t.pitch + k, inside) for x in rows
+            ]
+        points = (Point().along([problem.row], row).along([problem.k], k) for row in rows)
+        value = problem.prologue.stores[0].value
+        terms = (self.evaluator.evaluate_padded(value, point, inside) for point in points)
+        return [each.broadcast([HALF, self.mma.vector]) for each in terms]
+
     def _multiply(self, step: Expr, accs: list[IterArg]) -> None:
         """Multiply a step's slice. Past the end of k, both factors are zeros."""
         t, b, mma, memory = self.t, self.b, self.mma, self.evaluator.memory
-        line, row, lane_along_k = mma.locate_operands(self.lane)
-        half = RegisterAxis("y", 2)
+        (line, _, lane_along_k), half = mma.locate_operands(self.lane), HALF
         vector = half.expr * 4 + lane_along_k
         b.async_copy_wait(t.stages - 1)
         b.sync_warp()
         weights = memory.load(
             self.rings, self._locate_in_ring(step, line, vector) + mma.vector.expr
         )
-        k = self._locate_slice(step) + vector * VECTOR + mma.vector.expr
-        inside = simplify_predicate([RangeCheck(k, self.problem.k.extent)])
-        for number, acc in enumerate(accs):
-            own = (number * mma.n + row) % self.problem.row.extent
-            rows = memory.load(self.rows, own * t.pitch + k, inside)
+        for acc, rows in zip(accs, self._load_terms(step)):
             for i in range(half.extent):
                 pair = (x.take({half: ZERO + i}) for x in (weights, rows))
                 acc.value = mma.multiply(*pair, acc.value)
