@@ -8,7 +8,7 @@ import zlib
 from collections import defaultdict
 
 import pytest
-from programs import CARDS
+from programs import CARDS, SIMULATORS
 
 from mixr import targets
 
@@ -40,6 +40,9 @@ def pytest_collection_modifyitems(config, items):
     asked = config.getoption("--devices")
     if asked == "gpu" and not CARDS:
         raise pytest.UsageError("there is no GPU here that mixr has a back end for")
+    known = ["cpu", "gpu", *(device.target for device in SIMULATORS)]
+    if unknown := [name for name in (asked.split(",") if asked else ()) if name not in known]:
+        raise pytest.UsageError(f"--devices takes {', '.join(known)}, and not {unknown[0]}")
     kept, dropped = [], []
     for item in items:
         if asked:
