@@ -16,7 +16,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 import pytest
 
-TYPES = "f16", "bf16", "f32", "xf32", "i8", "fp8", "bf8"
+TYPES = "f16", "bf16", "f32", "xf32", "i8", "fp8", "bf8", "ocp fp8", "ocp bf8", "fp4"
 RESOURCE = "{ptr, i64}"
 HELPERS = """
 declare i32 @emulated_thread()
@@ -27,6 +27,8 @@ declare i32 @emulated_permute(i32, i32)
 declare i64 @emulated_ballot(i32)
 declare float @emulated_exp2(float)
 declare void @emulated_buffer(ptr, i64, i32, ptr, i32, i32)
+declare void @emulated_direct_load(ptr, i64, i32, ptr)
+declare i64 @emulated_transposed_load(ptr)
 declare void @emulated_product(i32, i32, i32, ptr, ptr)
 """
 PLAIN = {
@@ -35,6 +37,13 @@ PLAIN = {
     "s.barrier": "call void @emulated_barrier()",
     "wave.barrier": "call void @emulated_wave_barrier()",
     "sched.barrier": "",
+    "sched.group.barrier": "",
+    "s.waitcnt": "",
+    "raw.ptr.buffer.load.lds": f"%p = extractvalue {RESOURCE} %0, 0\n"
+    f"%n = extractvalue {RESOURCE} %0, 1\n%o = add i32 %3, %4\n"
+    "call void @emulated_direct_load(ptr %p, i64 %n, i32 %o, ptr %1)",
+    "ds.read.tr16.b64": "%x = call i64 @emulated_transposed_load(ptr %0)\n"
+    "%r = bitcast i64 %x to <4 x i16>",
     "ds.bpermute": "%r = call i32 @emulated_permute(i32 %0, i32 %1)",
     "readfirstlane": "%r = call i32 @emulated_permute(i32 0, i32 %0)",
     "exp2": "%r = call float @emulated_exp2(float %0)",
@@ -85,14 +94,26 @@ def _body(name, result, types):
             f"call void @emulated_buffer(ptr %p, i64 %n, i32 %o, ptr %d, i32 {_bytes(type)}, i32 {stores})",
             f"%r = load {type}, ptr %d",
         ])  # fmt: skip
-    kind, depth, inputs = re.fullmatch(
-        r"(mfma|wmma)\.[fi]32\.16x16x(\d+)\.?([a-z]+\d+).*", name
-    ).groups()
     a, b, c = [i for i, type in enumerate(types) if type != "i1"][:3]
-    family = 0 if kind == "mfma" else 1 if types[a].startswith(("<16", "<4")) else 2
-    numbers = f"i32 {family}, i32 {TYPES.index(inputs.replace('iu8', 'i8'))}, i32 {depth}"
+    if name.startswith("mfma.scale"):  # Its formats are numbered 0, 1 and 4.
+        setup = (
+            f"%f = call i32 @llvm.umin(i32 %3, i32 2)\n%t = add i32 %f, {TYPES.index('ocp fp8')}"
+        )
+        numbers, scales = "i32 0, i32 %t, i32 128", ("%6", "%8")
+    else:
+        kind, depth, inputs = re.fullmatch(
+            r"(mfma|wmma)\.[fi]32\.16x16x(\d+)\.?([a-z]+\d+).*", name
+        ).groups()
+        family = 0 if kind == "mfma" else 1 if types[a].startswith(("<16", "<4")) else 2
+        inputs = (
+            f"ocp {inputs}" if family and inputs in ("fp8", "bf8") else inputs.replace("iu8", "i8")
+        )
+        setup, numbers, scales = "", f"i32 {family}, i32 {TYPES.index(inputs)}, i32 {depth}", (0, 0)
     return "\n".join([
-        "%a = alloca [64 x i8], align 32", "%b = getelementptr i8, ptr %a, i32 32", f"%c = alloca {result}",
+        setup, "%a = alloca [72 x i8], align 32", "%b = getelementptr i8, ptr %a, i32 32",
+        f"%c = alloca {result}",
+        "%sa = getelementptr i8, ptr %a, i32 64", "%sb = getelementptr i8, ptr %a, i32 68",
+        f"store i32 {scales[0]}, ptr %sa", f"store i32 {scales[1]}, ptr %sb",
         f"store {types[a]} %{a}, ptr %a", f"store {types[b]} %{b}, ptr %b", f"store {result} %{c}, ptr %c",
         f"call void @emulated_product({numbers}, ptr %a, ptr %c)", f"%r = load {result}, ptr %c",
     ])  # fmt: skip
@@ -102,6 +123,7 @@ def retarget_to_host(text):
     """Return the module for the host, with `void entry(void **parameters)` to start one thread."""
     text = re.sub(r" addrspace\([13]\)", "", text.replace("ptr addrspace(8)", RESOURCE))
     text = re.sub(r"(?m)^(fence .*|attributes .*|!.*)$", "", text).replace("noalias ", "")
+    text = re.sub(r", !alias\.scope.*", "", text)
     # Shared memory starts as NaN, so that a read of what nothing wrote shows.
     text = re.sub(
         r"\[(\d+) x i8\] poison", lambda m: f'[{m[1]} x i8] c"' + r"\FF" * int(m[1]) + '"', text

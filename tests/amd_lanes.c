@@ -10,7 +10,7 @@
 
 enum { MOST_THREADS = 1024, SLOT = 160 };
 enum family { MFMA, WMMA_GFX11, WMMA_GFX12 };
-enum type { F16, BF16, F32, XF32, I8, FP8, BF8 };
+enum type { F16, BF16, F32, XF32, I8, FP8, BF8, OCP_FP8, OCP_BF8, FP4 };
 
 static __thread int thread;
 static int block, wave_size;
@@ -66,6 +66,22 @@ void emulated_buffer(char *base, int64_t size, uint32_t offset, void *data, int 
   else if (!stores) memset(data, 0, bytes);
 }
 
+/* The lanes' 16 bytes land side by side, from the address that the first lane gives. */
+void emulated_direct_load(char *base, int64_t size, uint32_t offset, char *tile) {
+  faults += memcmp(show(&tile, sizeof tile)[0], &tile, sizeof tile) != 0;
+  emulated_wave_barrier();
+  emulated_buffer(base, size, offset, tile + 16 * (thread % wave_size), 16, 0);
+}
+
+/* Of 16 lanes, lane i gets element i % 4 of what the lanes i / 4, i / 4 + 4 and so on have read. */
+uint64_t emulated_transposed_load(const void *address) {
+  unsigned char(*lanes)[SLOT] = show(address, 8) + thread % wave_size / 16 * 16;
+  uint64_t column;
+  for (int row = 0; row < 4; row++) memcpy((char *)&column + 2 * row, lanes[4 * row + thread % 16 / 4] + 2 * (thread % 4), 2);
+  emulated_wave_barrier();
+  return column;
+}
+
 static double small_float(int bits, int exponents, int fractions, int bias) {
   int exponent = bits >> fractions & ((1 << exponents) - 1), fraction = bits & ((1 << fractions) - 1);
   double size = ldexp(fraction + (exponent ? 1 << fractions : 0), (exponent ? exponent : 1) - bias - fractions);
@@ -79,6 +95,9 @@ static double element(const unsigned char *held, enum type type, int e) {
   case I8: return (int8_t)held[e];
   case FP8: return held[e] == 0x80 ? NAN : small_float(held[e], 4, 3, 8);
   case BF8: return held[e] == 0x80 ? NAN : small_float(held[e], 5, 2, 16);
+  case OCP_FP8: return (held[e] & 0x7F) == 0x7F ? NAN : small_float(held[e], 4, 3, 7);
+  case OCP_BF8: return (held[e] & 0x7C) == 0x7C ? NAN : small_float(held[e], 5, 2, 15);
+  case FP4: return small_float(held[e / 2] >> 4 * (e % 2) & 15, 2, 1, 1);
   case F16:
     memcpy(&bits, held + 2 * e, 2);
     return (bits & 0x7C00) == 0x7C00 ? NAN : small_float(bits, 5, 10, 15);
@@ -93,15 +112,16 @@ static double element(const unsigned char *held, enum type type, int e) {
 static double operand(unsigned char (*lanes)[SLOT], int side, enum family family, enum type type, int depth, int i, int k) {
   int lane = i, e = k;
   if (family == MFMA) lane += 16 * (k / (depth / 4)), e = k % (depth / 4);
-  else if (family == WMMA_GFX12 && type == I8) lane += 16 * (k / 8), e = k % 8;
+  else if (family == WMMA_GFX12 && type >= I8) lane += 16 * (k / 8), e = k % 8;
   else if (family == WMMA_GFX12) lane += 16 * (k / 4 % 2), e = k / 8 * 4 + k % 4;
   else faults += memcmp(lanes[lane] + side, lanes[lane + 16] + side, type == I8 ? 16 : 32) != 0;
-  return element(lanes[lane] + side, type, e);
+  double scale = type == FP4 ? ldexp(1, lanes[lane][64 + side / 8] - 127) : 1;
+  return element(lanes[lane] + side, type, e) * scale;
 }
 
-/* `both` has this lane's A at byte 0 and its B at byte 32. `sums` is C, and becomes D. */
+/* `both` has this lane's A at byte 0 and its B at byte 32, and their scales at 64 and 68. `sums` is C, and becomes D. */
 void emulated_product(enum family family, enum type type, int depth, const void *both, void *sums) {
-  unsigned char(*lanes)[SLOT] = show(both, 64);
+  unsigned char(*lanes)[SLOT] = show(both, 72);
   int lane = thread % wave_size, column = lane % 16;
   for (int e = 0; e < (family == MFMA ? 4 : 8); e++) {
     int row = family == MFMA ? 4 * (lane / 16) + e : family == WMMA_GFX11 ? 2 * e + lane / 16 : 8 * (lane / 16) + e;

@@ -289,7 +289,7 @@ Arith = Dialect(
     [
         *_find_ops(arith.Arith, "constant addf subf mulf divf negf maximumf minimumf extf truncf"),
         *_find_ops(arith.Arith, "addi subi muli divsi divui remui maxsi maxui minsi minui"),
-        *_find_ops(arith.Arith, "andi ori xori shli shrsi shrui"),
+        *_find_ops(arith.Arith, "maxnumf andi ori xori shli shrsi shrui"),
         *(CmpiOp, CmpfOp, SelectOp, BitcastOp),
         *(ExtSIOp, ExtUIOp, TruncIOp, SIToFPOp, UIToFPOp, FPToSIOp, FPToUIOp),
     ],

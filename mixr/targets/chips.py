@@ -61,6 +61,16 @@ class Gpu(Target):
     """With ldmatrix, a warp reads a tile in an operand's layout, and can transpose it."""
     has_paired_cvt: bool = False
     """One instruction rounds two f32 to a pair of 16-bit floats."""
+    has_direct_loads: bool = False
+    """A wave can load 16 bytes a lane straight to shared memory, where they land side by side."""
+    has_transposed_loads: bool = False
+    """A load from shared memory can transpose 16-bit elements across lanes."""
+    has_nan_max: bool = True
+    """One instruction takes a maximum of floats that keeps a NaN."""
+    pins_order: bool = False
+    """No assembler reorders what LLVM emits, so a main loop fixes the order of its instructions."""
+    multiprocessors_per_chiplet: int = MAX_MULTIPROCESSORS
+    """Blocks go to the chiplets in turn, and each of those has its own L2 cache."""
     wgmma_inputs: tuple[DType, ...] = ()
     """wgmma multiplies these types. A chip with wgmma also has TMA and mbarriers."""
     max_cluster: int = 1
@@ -73,6 +83,10 @@ class Gpu(Target):
     @cached_property
     def multiprocessors(self) -> int:
         return sum(self.sms_per_gpc)
+
+    @property
+    def chiplets(self) -> int:
+        return -(-self.multiprocessors // self.multiprocessors_per_chiplet)
 
     def with_multiprocessors(self, count: int) -> "Gpu":
         """Return this chip with another count of multiprocessors, as on a smaller card or a MIG slice.
@@ -166,6 +180,8 @@ GFX90A = Gpu(
     megahertz=1700,
     truncation_error_per_term=0.0,
     instructions=instructions.CDNA2,
+    has_nan_max=False,
+    pins_order=True,
 )
 GFX942 = replace(
     GFX90A,
@@ -177,6 +193,7 @@ GFX942 = replace(
     megahertz=2100,
     truncation_error_per_term=1 / 8,
     instructions=instructions.CDNA3,
+    multiprocessors_per_chiplet=38,
 )
 GFX950 = replace(
     GFX942,
@@ -184,9 +201,13 @@ GFX950 = replace(
     sms_per_gpc=(256,),
     shared_bytes_per_block=160 * KiB,
     bytes_per_cycle=3300,
-    rates=_list_rates(4096, i8=8192, f32=256, f64=128),
+    rates=_list_rates(4096, i8=8192, f8E4M3FN=8192, f8E5M2=8192, f4E2M1FN=16384, f32=256, f64=128),
     megahertz=2400,
     instructions=instructions.CDNA4,
+    multiprocessors_per_chiplet=32,
+    has_direct_loads=True,
+    has_transposed_loads=True,
+    has_nan_max=True,
 )
 GFX1100 = replace(
     GFX90A,
@@ -208,9 +229,10 @@ GFX1200 = replace(
     sms_per_gpc=(16,),
     cache_bytes=32 * MiB,
     bytes_per_cycle=100,
-    rates=_list_rates(2048, i8=4096, f32=512, f64=16),
+    rates=_list_rates(2048, i8=4096, f8E4M3FN=4096, f8E5M2=4096, f32=512, f64=16),
     megahertz=3130,
     instructions=instructions.RDNA4,
+    has_nan_max=True,
 )
 GFX1201 = replace(
     GFX1200,

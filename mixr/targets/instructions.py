@@ -10,6 +10,10 @@ from typing import Any, NamedTuple
 
 from mixr.dtypes import DTYPES, DType, bf16, f16, f32, i8, i32
 
+BLOCK_SCALE = DTYPES["f8E8M0FNU"]
+"""A scaled instruction's scales have this type."""
+_E4M3, _E5M2 = DTYPES["f8E4M3FN"], DTYPES["f8E5M2"]
+
 
 class BitStep(NamedTuple):
     """Setting one bit of a lane's or an element's number moves so far along an axis."""
@@ -71,7 +75,10 @@ class Fragment:
 
 @dataclass(frozen=True)
 class MmaInstruction:
-    """This is one matrix instruction. `name` is that of PTX, or the LLVM intrinsic after `llvm.amdgcn.`."""
+    """This is one matrix instruction. `name` is that of PTX, or the LLVM intrinsic after `llvm.amdgcn.`.
+
+    Where one intrinsic takes several formats, the name ends with the format.
+    """
 
     name: str
     inputs: DType
@@ -85,6 +92,8 @@ class MmaInstruction:
     rounding: str = "fused"
     """A `fused` sum rounds once, a `chained` one after each term, and a `floored` one also drops
     low bits downward."""
+    is_scaled: bool = False
+    """If this is set, each lane gives a scale for its elements of A, and one for those of B."""
 
     def __post_init__(self) -> None:
         assert (self.a.extent("m"), self.b.extent("n")) == self.shape[:2]
@@ -179,6 +188,10 @@ CDNA4 = (
     _mfma("f32.16x16x32.f16", f16, 32),
     _mfma("f32.16x16x32.bf16", bf16, 32),
     _mfma("i32.16x16x64.i8", i8, 64),
+    # Without scales, any order of k that both operands share gives the same sum.
+    _mfma("scale.f32.16x16x128.f8f6f4.fp8", _E4M3, 128),
+    _mfma("scale.f32.16x16x128.f8f6f4.bf8", _E5M2, 128),
+    _mfma("scale.f32.16x16x128.f8f6f4.fp4", DTYPES["f4E2M1FN"], 128, is_scaled=True),
     _MFMA_F32,
 )
 
@@ -191,8 +204,8 @@ RDNA4 = tuple(
     _wmma(
         name,
         inputs,
-        *(("k1 k2 k8", "k4") if inputs.is_float else ("k1 k2 k4", "k8")),
+        *(("k1 k2 k8", "k4") if inputs.bits == 16 else ("k1 k2 k4", "k8")),
         Fragment.parse("m1 m2 m4", "n1 n2 n4 n8 m8"),
     )
-    for name, inputs in _WMMAS
+    for name, inputs in (*_WMMAS, ("f32.16x16x16.fp8.fp8", _E4M3), ("f32.16x16x16.bf8.bf8", _E5M2))
 )

@@ -12,6 +12,7 @@ import pytest
 from amd_emulation import Emulated, build_library
 from commands import pipe, refusal
 from programs import Device, Graph, check
+from test_amd_kernels import scaled_dot
 
 import mixr
 from mixr.dialects.migraphx import shaped
@@ -148,6 +149,10 @@ FORMS = {
     "i8": lambda: dot("i8", i32),
     "e4m3": lambda: dot("f8E4M3FNUZ", f32),
     "e5m2": lambda: dot("f8E5M2FNUZ", f32),
+    "ocp e4m3": lambda: dot("f8E4M3FN", f32),
+    "ocp e5m2": lambda: dot("f8E5M2", f32, k=288),
+    "mxfp4": lambda: scaled_dot(40, 48, 288),
+    "aligned": lambda: dot("bf16", k=264),
     "reduced": aligned_dot_with_a_reduction,
     "convolution": convolution,
     "attention": lambda: attention("f16"),
@@ -176,6 +181,16 @@ def test_the_emitted_llvm_ir(form, chip, hip):
 def test_the_emitted_bf16_product_of_further_chips(chip, hip):
     hip["arch"] = chip
     assert check(dot("bf16"), HIP).target == chip
+
+
+@pytest.mark.quick(1)
+@pytest.mark.parametrize(
+    "form, chip",
+    [("aligned", "gfx950"), ("mxfp4", "gfx950"), ("ocp e5m2", "gfx950"), ("ocp e4m3", "gfx1200")],
+)
+def test_the_instructions_of_newer_chips(form, chip, hip):
+    hip["arch"] = chip
+    check(FORMS[form](), HIP)
 
 
 def test_buffers_too_large_for_a_buffer_instruction(hip, monkeypatch):

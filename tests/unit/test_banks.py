@@ -10,6 +10,7 @@ from mixr.backends.simulator.lanes import LaneGroup
 PROBLEMS = {
     "gemm": (problems.gemm(128, 128, 128), "contract:rows=128,columns=64"),
     "transposed": (problems.gemm(128, 128, 128, transposed=True), "contract:rows=128,columns=64"),
+    "wide": (problems.gemm(128, 128, 128), "contract:rows=128,columns=128,warps=4"),
     "convolution": (problems.convolution(1, 64, 64, 12, 3, 1), "contract:rows=128,columns=64"),
     "attention": (problems.attention(1, 1, 128, 64), "attention:keys=64,columns=64"),
 }
@@ -26,8 +27,14 @@ def test_eight_lanes_cover_all_32_banks(name, chip, monkeypatch):
     touch, worst = LaneGroup.check_access, []
 
     def counting(group, buffer, starts, run, lanes, writes):
-        if buffer.address is not None:
-            size = buffer.elements.itemsize
+        size = buffer.elements.itemsize
+        if buffer.address is not None and run * size == 8:  # Half a wave shares gfx950's 64 banks.
+            assert chip == "gfx950" and not writes
+            pairs = ((buffer.address + starts * size) // 8).reshape(
+                -1, 32, len(starts) // group.size
+            )
+            worst.extend(np.bincount(x % 32).max() for x in pairs.swapaxes(1, 2).reshape(-1, 32))
+        elif buffer.address is not None:
             assert run * size == 16
             chunks = ((buffer.address + starts * size) // 16).reshape(
                 -1, group.warp_size, len(starts) // group.size

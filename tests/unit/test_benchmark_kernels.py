@@ -66,10 +66,11 @@ def test_one_kernel_that_stays_in_registers(name, target, request, tmp_path):
             assert_fits_an_amd_chip(kernel)
     # Without clusters, split-K and split-KV take a workspace and a launch that finishes them.
     is_split = "parts=" in program._plan.launches[0].config
-    assert not is_split or (target != "sm_90a" and re.search("decode|deep", name))
+    assert not is_split or (target != "sm_90a" and re.search("decode|deep|gemm-1500", name))
     # A bias with unaligned rows, which a whole batch shares, is first copied.
     has_two = is_split or name == "odd-attn-bias-197"
-    assert (len(program.kernels), program.workspace_bytes > 0) == (2 if has_two else 1, has_two)
+    assert (len(program.kernels) > 1, program.workspace_bytes > 0) == (has_two, has_two)
+    assert len(program.kernels) <= 2 + (is_split and name.startswith("odd"))  # It has a remainder.
     multiplies = re.search("attn|gemm|conv", name) and name not in TOO_SMALL_FOR_TENSOR_CORES
     if "f32" in name:  # Only AMD's data-centre chips have a matrix instruction for it.
         multiplies = target.startswith("gfx9")

@@ -156,7 +156,7 @@ class GpuPrinter(FunctionPrinter):
         return f"{type} {pointer}"
 
     def list_runs(
-        self, op: simt.LoadOp | simt.StoreOp | simt.AsyncCopyOp
+        self, op: simt.LoadOp | simt.StoreOp | simt.AsyncCopyOp | simt.DirectLoadOp
     ) -> list[tuple[tuple[str, str], str | None]]:
         """Return each run's indices and its typed mask."""
         indices, masks = self.typed(op.index), self.typed(op.mask) if op.mask else [None]

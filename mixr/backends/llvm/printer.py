@@ -35,7 +35,7 @@ INTRINSICS = {
     "maximumf": "maximum", "minimumf": "minimum", "maxsi": "smax", "maxui": "umax",
     "minsi": "smin", "minui": "umin", "fptosi": "fptosi.sat", "fptoui": "fptoui.sat",
     "absf": "fabs", "ceil": "ceil", "floor": "floor", "roundeven": "roundeven", "sqrt": "sqrt",
-    "fma": "fmuladd",
+    "fma": "fmuladd", "maxnumf": "maxnum",
 }  # fmt: skip
 FLOATS = {"f64": "double", "f32": "float", "f16": "half", "bf16": "bfloat"}
 

@@ -61,7 +61,7 @@ FUNCTIONS: dict[str, Callable[..., Array]] = {
     "divui": _on_unsigned(np.floor_divide), "remui": _on_unsigned(np.remainder),
     "maximumf": _make_extremum(np.maximum, np.bitwise_and),
     "minimumf": _make_extremum(np.minimum, np.bitwise_or),
-    "maxsi": np.maximum, "minsi": np.minimum,
+    "maxnumf": np.fmax, "maxsi": np.maximum, "minsi": np.minimum,
     "maxui": _on_unsigned(np.maximum), "minui": _on_unsigned(np.minimum),
     "andi": np.bitwise_and, "ori": np.bitwise_or, "xori": np.bitwise_xor,
     "shli": np.left_shift, "shrsi": np.right_shift, "shrui": _on_unsigned(np.right_shift),

@@ -13,7 +13,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from mixr import targets
 
 # Importing these modules registers their handlers.
-from mixr.backends.simulator import arithmetic, clusters, mbarriers, mma, threads, wgmma  # noqa: F401
+from mixr.backends.simulator import amd, arithmetic, clusters, mbarriers, mma, threads, wgmma  # noqa: F401
 from mixr.backends.simulator.arithmetic import Array
 from mixr.backends.simulator.clocks import Clocks
 from mixr.backends.simulator.handlers import HANDLERS
@@ -137,6 +137,8 @@ def _find_granule(kernel: FuncOp) -> int:
     for op in kernel.walk():
         if isinstance(op, simt.LoadOp | simt.StoreOp) and simt.is_scratch(op.buffer):
             sizes.append(op.run_length * dtype_of(op.buffer.type).bytes)
+        elif isinstance(op, simt.LoadTransposedOp):
+            sizes.append(simt.TRANSPOSED_RUN * dtype_of(op.tile.type).bytes)
     return min(sizes)
 
 

@@ -106,21 +106,22 @@ def _multiply(instruction: MmaInstruction, a: Array, b: Array, c: Array) -> Arra
     return (_flush(dot + c, f32) if instruction.flushes else dot + c).astype(np.float32)
 
 
+def multiply_fragments(group: LaneGroup, name: str, a: Array, b: Array, c: Array) -> Array:
+    """Run the instruction of this name for each pair of a fragment of `a` and one of `b`."""
+    group.require_converged(group.warp_size)
+    if (i := group.gpu.find_instruction(name)) is None:
+        raise Fault(f"is {name}, which {group.gpu.name} does not have")
+    left, right = _as_matrices(group, a, i.a, "mk"), _as_matrices(group, b, i.b, "kn")
+    warps, pairs = len(left), (left.shape[1], right.shape[1])
+    sums = _as_matrices(group, c, i.d, "mn").reshape(warps, *pairs, *i.shape[:2])
+    d = _multiply(i, left[:, :, None], right[:, None], sums).reshape(
+        warps, -1, i.shape[0] * i.shape[1]
+    )
+    held = d[..., _map_entries(i.d, "mn")[0]].reshape(warps, -1, group.warp_size, i.d.elements)
+    return held.swapaxes(1, 2).reshape(group.size, -1)
+
+
 @handles(simt.MmaOp)
 def _mma(op: simt.MmaOp) -> Handler:
     name = op.instruction
-
-    def run(group: LaneGroup, a: Array, b: Array, c: Array) -> Array:
-        group.require_converged(group.warp_size)
-        if (i := group.gpu.find_instruction(name)) is None:
-            raise Fault(f"is {name}, which {group.gpu.name} does not have")
-        left, right = _as_matrices(group, a, i.a, "mk"), _as_matrices(group, b, i.b, "kn")
-        warps, pairs = len(left), (left.shape[1], right.shape[1])
-        sums = _as_matrices(group, c, i.d, "mn").reshape(warps, *pairs, *i.shape[:2])
-        d = _multiply(i, left[:, :, None], right[:, None], sums).reshape(
-            warps, -1, i.shape[0] * i.shape[1]
-        )
-        held = d[..., _map_entries(i.d, "mn")[0]].reshape(warps, -1, group.warp_size, i.d.elements)
-        return held.swapaxes(1, 2).reshape(group.size, -1)
-
-    return run
+    return lambda group, a, b, c: multiply_fragments(group, name, a, b, c)

@@ -1,6 +1,6 @@
 """Handlers for the ops of a thread: ids, registers, loads, stores, cp.async, shuffles and barriers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 from xdsl.dialects import vector
@@ -86,10 +86,9 @@ def _scratch(op: simt.ScratchOp) -> Handler:
 
 
 def _prepare_access(
-    op: simt.LoadOp | simt.StoreOp | simt.AsyncCopyOp, length: int
+    run_offsets: Sequence[int], run: int, writes: bool = False
 ) -> Callable[..., tuple[Array, Array]]:
-    offsets = np.array(op.offsets, np.int64)
-    run, writes = length // len(offsets), isinstance(op, simt.StoreOp)
+    offsets = np.array(run_offsets, np.int64)
 
     def locate(
         group: LaneGroup, buffer: BufferView, index: Array, mask: Array | None
@@ -107,7 +106,7 @@ def _prepare_access(
 
 @handles(simt.LoadOp)
 def _load(op: simt.LoadOp) -> Handler:
-    locate = _prepare_access(op, length_of(op.result.type))
+    locate = _prepare_access(op.offsets, op.run_length)
 
     def run(group: LaneGroup, buffer: BufferView, index: Array, mask: Array | None = None) -> Array:
         moved, elements = locate(group, buffer, index, mask)
@@ -120,7 +119,7 @@ def _load(op: simt.LoadOp) -> Handler:
 
 @handles(simt.StoreOp)
 def _store(op: simt.StoreOp) -> Handler:
-    locate = _prepare_access(op, length_of(op.value.type))
+    locate = _prepare_access(op.offsets, op.run_length, writes=True)
 
     def run(
         group: LaneGroup, value: Array, buffer: BufferView, index: Array, mask: Array | None = None
@@ -133,8 +132,12 @@ def _store(op: simt.StoreOp) -> Handler:
 
 @handles(simt.AsyncCopyOp)
 def _async_copy(op: simt.AsyncCopyOp) -> Handler:
-    tile_offsets, size = np.array(op.tile_offsets), 16 // dtype_of(op.buffer.type).bytes
-    locate = _prepare_access(op, size * len(tile_offsets))
+    return prepare_copy(op.offsets, op.tile_offsets, op.run_length)
+
+
+def prepare_copy(offsets: Sequence[int], places: Sequence[int], size: int) -> Handler:
+    """Return what starts a copy to shared memory, in runs of `size` elements."""
+    tile_offsets, locate = np.array(places), _prepare_access(offsets, size)
 
     def run(
         group: LaneGroup,

@@ -9,6 +9,7 @@ from xdsl.traits import MemoryReadEffect, MemoryWriteEffect, Pure
 
 from mixr.dialects.simt.base import (
     MAX_ACCESS_BYTES,
+    MAX_I32,
     MAX_I64,
     KernelInfo,
     SimtOp,
@@ -81,6 +82,23 @@ def require_mask_by_run(offsets: Sequence[int], mask: SSAValue | None) -> None:
     if mask is not None:
         is_by_run = length_of(mask.type) in (1, len(offsets))
         require(is_by_run, "has a mask bit for each element, but a GPU masks whole runs")
+
+
+def verify_copy(
+    operands: Sequence[SSAValue], offsets: Sequence[int], tile_offsets: Sequence[int]
+) -> None:
+    """Check a copy from global to shared memory, in runs of 16 bytes."""
+    tile, tile_index, buffer, index, *masks = operands
+    runs, mask, dtype = len(offsets), next(iter(masks), None), dtype_of(buffer.type)
+    require_scratch(tile, "tile")
+    require(not is_scratch(buffer), "must copy from global memory")
+    require(dtype_of(tile.type) is dtype, f"cannot copy from {buffer.type} to {tile.type}")
+    require(len(tile_offsets) == runs, f"has {runs} offsets, but {len(tile_offsets)} tile_offsets")
+    verify_runs(offsets, runs * MAX_ACCESS_BYTES // dtype.bytes, index, mask)
+    require_mask_by_run(offsets, mask)
+    require_index(tile_index, runs)
+    for offset in tile_offsets:
+        require_range("a tile offset", offset, -MAX_I32, MAX_I32)
 
 
 def _verify_gpu_access(op: "LoadOp | StoreOp") -> None:

@@ -18,6 +18,7 @@ from mixr.dialects.typed_op import (
     require_range,
     string_prop,
 )
+from mixr.targets.instructions import MmaInstruction
 
 NAMED_BARRIERS = 16
 
@@ -105,16 +106,20 @@ class SyncWarpOp(GpuOp):
 class BarrierOp(GpuOp):
     """A named barrier, which waits until `threads` threads have reached this `number`.
 
-    With `arrive`, a thread is counted and does not wait.
+    With `arrive`, a thread is counted and does not wait. With `shared_only`, it need not order the
+    accesses to global memory, so loads may stay in flight.
     """
 
     name = "simt.barrier"
     number = operand_def(i32)
     threads = int_prop()
     arrive = flag_prop()
+    shared_only = flag_prop()
 
-    def __init__(self, number: SSAValue, threads: int, *, arrive: bool = False):
-        self._initialize([number], threads=threads, arrive=arrive)
+    def __init__(
+        self, number: SSAValue, threads: int, *, arrive: bool = False, shared_only: bool = False
+    ):
+        self._initialize([number], threads=threads, arrive=arrive, shared_only=shared_only)
 
     def verify_in(self, kernel: KernelInfo) -> None:
         gpu, source = gpu_of(kernel), self.number.owner
@@ -152,20 +157,29 @@ class MmaOp(GpuOp):
         require(self.result.type == self.accumulator.type, "must give the type of its accumulator")
 
     def verify_in(self, kernel: KernelInfo) -> None:
-        gpu = gpu_of(kernel)
-        instruction = gpu.find_instruction(self.instruction)
-        if instruction is None:
-            raise VerifyException(f"cannot run: {gpu.name} has no instruction {self.instruction}")
-        pairs = 1
-        for operand, fragment in (self.a, instruction.a), (self.b, instruction.b):
-            count, rest = divmod(length_of(operand.type), fragment.elements)
-            require(
-                register_dtype(operand.type) is instruction.inputs and not rest,
-                f"needs fragments of {fragment.elements} {instruction.inputs}, not {operand.type}",
-            )
-            pairs *= count
-        acc, needed = self.accumulator.type, pairs * instruction.d.elements
+        instruction = verify_fragments(kernel, self.instruction, self.a, self.b, self.accumulator)
+        require(not instruction.is_scaled, f"has no scales, which {self.instruction} needs")
+
+
+def verify_fragments(
+    kernel: KernelInfo, name: str, a: SSAValue, b: SSAValue, accumulator: SSAValue
+) -> MmaInstruction:
+    """Check that a matrix instruction exists and takes these operands, and return it."""
+    gpu = gpu_of(kernel)
+    instruction = gpu.find_instruction(name)
+    if instruction is None:
+        raise VerifyException(f"cannot run: {gpu.name} has no instruction {name}")
+    pairs = 1
+    for operand, fragment in (a, instruction.a), (b, instruction.b):
+        count, rest = divmod(length_of(operand.type), fragment.elements)
         require(
-            register_dtype(acc) is instruction.accumulator and length_of(acc) == needed,
-            f"needs an accumulator of {needed} {instruction.accumulator}, not {acc}",
+            register_dtype(operand.type) is instruction.inputs and not rest,
+            f"needs fragments of {fragment.elements} {instruction.inputs}, not {operand.type}",
         )
+        pairs *= count
+    acc, needed = accumulator.type, pairs * instruction.d.elements
+    require(
+        register_dtype(acc) is instruction.accumulator and length_of(acc) == needed,
+        f"needs an accumulator of {needed} {instruction.accumulator}, not {acc}",
+    )
+    return instruction

@@ -9,15 +9,13 @@ from xdsl.irdl import operand_def, opt_operand_def, result_def
 from mixr import dtypes
 from mixr.dialects.simt.base import (
     MAX_ACCESS_BYTES,
-    MAX_I32,
     KernelInfo,
     SimtOp,
     gpu_of,
     register_bytes,
-    require_index,
     require_same_dtype,
 )
-from mixr.dialects.simt.core import is_scratch, require_mask_by_run, require_scratch, verify_runs
+from mixr.dialects.simt.core import require_scratch, verify_copy
 from mixr.dialects.syntax import dtype_of
 from mixr.dialects.typed_op import (
     define_op,
@@ -105,20 +103,7 @@ class AsyncCopyOp(CpAsyncOp):
         return MAX_ACCESS_BYTES // dtype_of(self.buffer.type).bytes
 
     def verify_(self) -> None:
-        runs = len(self.offsets)
-        require_scratch(self.tile, "tile")
-        require(not is_scratch(self.buffer), "must copy from global memory")
-        is_same = dtype_of(self.tile.type) is dtype_of(self.buffer.type)
-        require(is_same, f"cannot copy from {self.buffer.type} to {self.tile.type}")
-        require(
-            len(self.tile_offsets) == runs,
-            f"has {runs} offsets, but {len(self.tile_offsets)} tile_offsets",
-        )
-        verify_runs(self.offsets, runs * self.run_length, self.index, self.mask)
-        require_mask_by_run(self.offsets, self.mask)
-        require_index(self.tile_index, runs)
-        for offset in self.tile_offsets:
-            require_range("a tile offset", offset, -MAX_I32, MAX_I32)
+        verify_copy(self.operands, self.offsets, self.tile_offsets)
 
 
 @define_op

@@ -7,6 +7,7 @@ axes, which are unrolled now, and over variables bound to values, which are know
 `Builder` has a typed method for each `simt` op. Its parts are in this package's modules, by job.
 """
 
+from mixr.schedules.builder.amd import AmdBuilder
 from mixr.schedules.builder.axes import (
     Axes,
     RegisterAxis,
@@ -45,5 +46,5 @@ __all__ = [
 ]
 
 
-class Builder(NvidiaBuilder, CpuBuilder):
+class Builder(NvidiaBuilder, AmdBuilder, CpuBuilder):
     """Builds the body of one kernel. The verifier refuses ops that the kernel's target lacks."""

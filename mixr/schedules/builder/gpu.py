@@ -29,9 +29,9 @@ class GpuBuilder(ControlFlowBuilder):
     def sync_warp(self) -> None:
         self.emit(simt.SyncWarpOp())
 
-    def barrier(self, threads: int, *, number: Index = 0) -> None:
+    def barrier(self, threads: int, *, number: Index = 0, shared_only: bool = False) -> None:
         """Wait at a named barrier until so many threads have reached it."""
-        self.emit(simt.BarrierOp(self._operand(number), threads))
+        self.emit(simt.BarrierOp(self._operand(number), threads, shared_only=shared_only))
 
     def barrier_arrive(self, threads: int, *, number: Index) -> None:
         """Count as one of the `threads` at a named barrier, and go on."""

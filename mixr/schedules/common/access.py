@@ -7,7 +7,7 @@ becomes eight scalar loads.
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from xdsl.ir import SSAValue
@@ -44,6 +44,17 @@ class _VectorAccess:
     mask: Value | None
 
 
+class LoadedVectors(NamedTuple):
+    """A load gives its elements in the order of memory. To reorder them may take instructions."""
+
+    value: Value
+    positions: list[int]
+    axes: Axes
+
+    def arrange(self) -> Value:
+        return self.value.shuffle(self.positions, self.axes)
+
+
 class Memory:
     """This class emits a builder's loads and stores.
 
@@ -59,12 +70,21 @@ class Memory:
 
     def load(self, buffer: SSAValue, offset: Expr, predicate: Predicate = ()) -> Value:
         """Load a register array. It has zeros where the predicate is false."""
+        return self.load_vectors(buffer, offset, predicate).arrange()
+
+    def load_vectors(
+        self, buffer: SSAValue, offset: Expr, predicate: Predicate = (), transposed: bool = False
+    ) -> LoadedVectors:
+        """Do as `load`, but leave the order. `transposed` asks for `simt.load_transposed`."""
         axes = self._find_axes(offset, predicate)
         access = self._vectorize(dtype_of(buffer.type), offset, predicate, axes)
         assert access is not None
         moved = sort_axes([RegisterAxis("moved", len(access.elements))])
-        loaded = self.b.load(buffer, access.index, access.offsets, moved, access.mask)
-        return loaded.shuffle(access.positions, axes)
+        if transposed:
+            loaded = self.b.load_transposed(buffer, access.index, access.offsets, moved)
+        else:
+            loaded = self.b.load(buffer, access.index, access.offsets, moved, access.mask)
+        return LoadedVectors(loaded, access.positions.tolist(), axes)
 
     def store(
         self, value: Value, buffer: SSAValue, offset: Expr, predicate: Predicate = ()
@@ -82,8 +102,12 @@ class Memory:
         predicate: Predicate,
         tile: SSAValue,
         tile_offset: Expr,
+        direct: bool = False,
     ) -> bool:
-        """Start a cp.async into shared memory. Return False if it cannot go by 16-byte vectors."""
+        """Start a cp.async into shared memory. Return False if it cannot go by 16-byte vectors.
+
+        With `direct` it is a `simt.direct_load`, and `tile_offset` is that of the wave's first lane.
+        """
         dtype, axes = dtype_of(buffer.type), self.b.axes_of(tile_offset)
         source = self._vectorize(dtype, offset, predicate, axes)
         destination = self._vectorize(dtype, tile_offset, (), axes)
@@ -101,7 +125,8 @@ class Memory:
         tile_index = destination.index
         if tile_index.axes:
             tile_index = _pick_elements(tile_index, filled)
-        self.b.async_copy(
+        start = self.b.direct_load if direct else self.b.async_copy
+        start(
             buffer,
             source.index,
             source.offsets,

@@ -98,9 +98,15 @@ class Evaluator:
                 values[node] = self._emit_node(node, [values[arg] for arg in node.args], point)
         return values[root]
 
-    def evaluate_padded(self, root: Scalar, point: Point, inside: Predicate) -> Value:
+    def evaluate_padded(
+        self,
+        root: Scalar,
+        point: Point,
+        inside: Predicate,
+        given: Mapping[Scalar, Value] | None = None,
+    ) -> Value:
         """Emit an expression where `inside` holds, and zero elsewhere, as a GEMM's operands need."""
-        value, source = self.evaluate(root, point), root
+        value, source = self.evaluate(root, point, given), root
         while isinstance(source, Apply) and source.op in _ZERO_PRESERVING_CASTS:
             source = source.args[0]
         if isinstance(source, Load) and _has_zero(source):
@@ -111,14 +117,20 @@ class Evaluator:
         return self.b.test_predicate(inside).select(value, 0)
 
     def try_async_copy(
-        self, root: Scalar, point: Point, inside: Predicate, tile: SSAValue, tile_offset: Expr
+        self,
+        root: Scalar,
+        point: Point,
+        inside: Predicate,
+        tile: SSAValue,
+        tile_offset: Expr,
+        direct: bool = False,
     ) -> bool:
         """Copy what `evaluate_padded` would give into shared memory by cp.async, or return False."""
         if not isinstance(root, Load) or not _has_zero(root):
             return False
         predicate = simplify_predicate([*point.find_predicate(root), *inside])
         buffer, offset = self.b.argument(root.buffer), root.offset.substitute(point.at)
-        return self.memory.try_async_copy(buffer, offset, predicate, tile, tile_offset)
+        return self.memory.try_async_copy(buffer, offset, predicate, tile, tile_offset, direct)
 
     def store(
         self,

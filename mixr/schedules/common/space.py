@@ -88,6 +88,8 @@ class CycleEstimate:
     tier: int = 0
     further: tuple["CycleEstimate", ...] = ()
     """These are the estimates of the candidate's other launches, by models of their own."""
+    blocks: int = 0
+    """Its grid typically has so many blocks. Only the multistage loops tell."""
 
     @property
     def cycles(self) -> float:
@@ -187,6 +189,9 @@ class PerfConfig:
         uses_former = any(name in self.knobs for name in former.values())
         uses_current = any(name in self.knobs for name in former)
         if uses_former and not uses_current:
+            if self.kind == "contract" and "warps" in knobs and "depth" not in self.knobs:
+                # The multistage loop had no such knob, and a config without it picks the same again.
+                knobs = {name: value for name, value in knobs.items() if name != "block_k"}
             return {former.get(name, name): value for name, value in knobs.items()}
         return knobs
 

@@ -78,7 +78,8 @@ def list_basic_gemms(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
         spec = spec.transpose()
     if gpu.wgmma_inputs:
         return hopper_gemm.list_basic_candidates(spec, gpu)
-    return multistage_gemm.list_candidates(spec, gpu)
+    pinned = multistage_gemm.list_candidates(spec, gpu) if gpu.pins_order else ()
+    return chain(pinned, multistage_gemm.list_plain_candidates(spec, gpu))
 
 
 def _select_mma(spec: Contract, gpu: Gpu) -> Mma | None:

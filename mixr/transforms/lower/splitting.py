@@ -1,7 +1,8 @@
 """Decide whether a kernel is split through a workspace: into parts of its sum, or into its GEMMs.
 
-On a GPU, the split must be clearly faster by estimate, with its further launches. On a CPU the sizes
-alone decide, and never the number of threads, so that results do not depend on that.
+On a GPU, the split must be clearly faster by estimate, with its further launches. AMD's estimates are
+not fitted to a card, so there a deep sum is also split until it fills most of the chip. On a CPU the
+sizes alone decide, and never the number of threads, so that results do not depend on that.
 """
 
 import math
@@ -47,6 +48,8 @@ TILE = 128
 """A GEMM's or an attention's tile of this side uses the matrix instructions well."""
 MIN_PART = 256
 """A part of a GEMM's k, or of an attention's keys, is at least this long."""
+DEEP_SUM, MIN_FILL, MIN_PART_TO_FILL = 4096, 2 / 3, 128
+"""On AMD, a sum this long should have blocks for this share of the chip, with parts no shorter."""
 WIDE_HEAD = 256
 """With a longer head, a fused attention loads its queries again, or computes its scores again."""
 SMALL_WORKSPACE_BYTES, MAX_WORKSPACE_SHARE = 32 * MiB, 4
@@ -121,6 +124,7 @@ def _choose_parts(spec: KernelSpec, target: Target, default: Candidate) -> int:
     spec = _convert_small_gemm(spec, target)
     if isinstance(target, Gpu):
         parts = _find_best_split(spec, target, default)[0] if _may_gain(spec, target) else 1
+        parts = _raise_parts_to_fill_chip(spec, target, parts, default)
     else:
         parts = _choose_cpu_parts(spec)
     return parts if parts == 1 or _has_small_workspace(spec, parts) else 1
@@ -225,6 +229,31 @@ def _find_best_split(spec: KernelSpec, gpu: Gpu, default: Candidate) -> tuple[in
         if cycles < to_beat:
             best, to_beat = (parts, cycles), cycles
     return best
+
+
+def _raise_parts_to_fill_chip(spec: KernelSpec, gpu: Gpu, parts: int, default: Candidate) -> int:
+    """Return the fewest parts from these on with which a deep product fills most of an AMD chip."""
+    if gpu.platform != "hip" or not isinstance(spec, Contract | Attention):
+        return parts
+    most = _count_terms(spec) // MIN_PART_TO_FILL if _count_terms(spec) >= DEEP_SUM else 0
+    best, tried = (0, parts), parts
+    while tried <= most:
+        first = split_reductions(spec, tried)[0] if tried > 1 else spec
+        estimate = (
+            default if first is spec else next(gpu_schedules.candidates(first, gpu))
+        ).estimate
+        if (
+            not estimate
+            or not estimate.blocks
+            or (tried > 1 and not _has_small_workspace(spec, tried))
+        ):
+            break
+        if estimate.blocks >= MIN_FILL * gpu.multiprocessors:
+            return tried
+        if estimate.blocks > best[0]:
+            best = estimate.blocks, tried
+        tried = min(ceil_div(3 * tried, 2), most) if tried < most else most + 1
+    return best[1]
 
 
 def _list_promising_parts(spec: KernelSpec, gpu: Gpu) -> list[int]:

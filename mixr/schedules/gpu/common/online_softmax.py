@@ -62,16 +62,22 @@ class OnlineSoftmax:
         self.row_max = IterArg(self.b.constant(spec.accumulator, -math.inf, [layout.row_axis]))
         self.row_sum = IterArg(self.b.constant(spec.accumulator, 0, [layout.row_axis]))
         self.state = [self.row_max, self.row_sum]
-        self._was_lazy = False
+        self._skips_nan = False
+        """If this is set, the maximum has passed over any NaN score, but the sum shows it."""
+        self._max = "arith.maximumf"
+        if not layout.block.gpu.has_nan_max and not shows_statistics(spec):
+            self._max, self._skips_nan = "arith.maxnumf", True
 
     def update(self, scores: Value, lazy: bool) -> SoftmaxStep:
         """Take in one block of scores, which still lack the `scale` if there is one."""
         layout, old_max = self.layout, self.row_max.value
-        thread_max = scores.reduce("arith.maximumf", layout.column_axes)
-        new_max = layout.reduce_across_lanes(thread_max, "arith.maximumf").max(old_max)
+        thread_max = scores.reduce(self._max, layout.column_axes)
+        new_max = self.b.apply(
+            self._max, layout.reduce_across_lanes(thread_max, self._max), old_max
+        )
         needs_rescale = None
         if lazy:
-            self._was_lazy = True
+            self._skips_nan = True
             needs_rescale = self._test_dominant_score(thread_max, old_max)
             new_max = needs_rescale.select(new_max, old_max)
         self.row_max.value = new_max
@@ -96,7 +102,7 @@ class OnlineSoftmax:
     def _test_dominant_score(self, thread_max: Value, old_max: Value) -> Value:
         """Test whether some thread of the warp has a score that outweighs its share of the sum."""
         weight = self._exp_of_difference(thread_max, old_max)
-        dominates = weight > self.row_sum.value.max(1).min(MAX_WEIGHT)
+        dominates = weight > self.b.apply(self._max, self.row_sum.value, 1).min(MAX_WEIGHT)
         return self.b.vote_any(dominates.reduce("arith.ori", dominates.axes))
 
     def _exp_of_difference(self, score: Value, shift: Value) -> Value:
@@ -134,7 +140,7 @@ class OnlineSoftmax:
         """Return each row's maximum score and the sum of its weights."""
         row_max = self.row_max.value
         row_sum = self.layout.reduce_across_lanes(self.row_sum.value, "arith.addf")
-        if self._was_lazy:  # It has passed over any NaN score, but the sum shows it.
+        if self._skips_nan:
             row_max = row_sum.equals(row_sum).select(row_max, math.nan)
         row_sum = softmax.finish_sum(row_sum, row_max)
         if self.scale is not None:

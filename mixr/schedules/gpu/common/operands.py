@@ -10,6 +10,7 @@ from mixr.algebra import scalar, sizes
 from mixr.algebra.index import Expr, num_points
 from mixr.algebra.kernel_spec import Axes, find_main_load, is_inner, measure_step
 from mixr.algebra.scalar import Load, Scalar
+from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.schedules.common.caches import cache_while_scheduling
 from mixr.schedules.gpu.common.estimates import ElementWork, measure_element
 from mixr.schedules.gpu.common.lengths import count_tiles
@@ -39,6 +40,8 @@ class TiledOperand:
     """Matrix instructions can transpose only 16-bit types. Other tiles must be K-major."""
     multicast: bool = False
     """If this is set, two paired blocks need the same tile, and each loads half of it for both."""
+    panel_bytes: int = SWIZZLE_BYTES
+    """Its tile's panels in shared memory are this wide."""
 
     def with_tile(self, block_mn: int, block_k: int) -> "TiledOperand":
         return replace(self, block_mn=block_mn, block_k=block_k)
@@ -70,7 +73,9 @@ class TiledOperand:
 
     @property
     def tile_elements(self) -> int:
-        return SharedTile.count_elements(self.value.type, self.tile_lines, self.line_length)
+        return SharedTile.count_elements(
+            self.value.type, self.tile_lines, self.line_length, self.panel_bytes
+        )
 
     @cached_property
     def tile_bytes(self) -> int:

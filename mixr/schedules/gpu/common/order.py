@@ -61,3 +61,22 @@ def rasterize(b: Builder, tile: Expr, fast: int, slow: int, group: int) -> tuple
     unwrapped = b.index(number * group + within)
     size = is_last.select(b.constant(dtype, last_size), group)
     return b.bind_variable(unwrapped - along_slow * size, fast), b.bind_variable(along_slow, slow)
+
+
+def renumber_for_chiplets(b: Builder, block: Expr, blocks: int, chiplets: int, run: int) -> Expr:
+    """Return a block's tile, such that each chiplet takes a `run` of neighbouring tiles at a time.
+
+    The hardware deals blocks to the chiplets in turn, which would part the tiles that share an
+    operand among their L2 caches. With 2 chiplets and runs of 3, the blocks take the tiles 0, 3, 1,
+    4, 2 and 5. Those after the last whole round keep their numbers.
+    """
+    per_round = chiplets * run
+    if chiplets == 1 or run <= 1 or hint(blocks) < per_round:
+        return block
+    first = block // per_round * per_round
+    dtype = b.type_for(block + per_round)
+    tile = b.index(first + block % chiplets * run + block % per_round // chiplets, dtype)
+    if not sizes.divides(per_round, blocks):
+        is_whole = b.index(first + (per_round - 1), dtype) < blocks
+        tile = is_whole.select(tile, b.index(block, dtype))
+    return b.bind_variable(tile, blocks)

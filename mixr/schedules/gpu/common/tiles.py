@@ -37,26 +37,30 @@ def panel_width(dtype: DType) -> int:
 class SharedTile:
     """This is a swizzled tile of so many `lines`, from element `start` of a buffer on.
 
-    If it is `skewed`, every other eight lines swap their halves too. Lines 0-3 and 8-11, which an
-    AMD wave reads together, then meet no bank twice either.
+    Where threads both write and read a tile, it may differ from what TMA would write. Bit 3 of a
+    line's number, and each further one, may change the pattern by its entry in `skews`. And the
+    panels may be half as wide, so that two lines span the banks and share a pattern.
     """
 
     memory: SSAValue
     start: Expr
     lines: int
-    skewed: bool = False
+    skews: tuple[int, ...] = ()
+    panel_bytes: int = SWIZZLE_BYTES
 
     @property
     def dtype(self) -> DType:
         return dtype_of(self.memory.type)
 
     @staticmethod
-    def count_elements(dtype: DType, lines: int, line_length: int) -> int:
-        return lines * round_up(line_length, panel_width(dtype))
+    def count_elements(
+        dtype: DType, lines: int, line_length: int, panel_bytes: int = SWIZZLE_BYTES
+    ) -> int:
+        return lines * round_up(line_length, panel_bytes // dtype.bytes)
 
     def linearize(self, line: Expr | int, element: Expr) -> Expr:
         """Return an element's offset before the swizzle."""
-        width = panel_width(self.dtype)
+        width = self.panel_bytes // self.dtype.bytes
         return self.start + (element // width * self.lines + line) * width + element % width
 
     def at(self, line: Expr | int, element: Expr = ZERO) -> Address:
@@ -65,10 +69,15 @@ class SharedTile:
 
     def swizzle(self, b: Builder, line: Expr, element: Expr) -> Expr:
         """Return the offset at which an element is stored."""
-        width, chunk_size = panel_width(self.dtype), 16 // self.dtype.bytes
-        pattern = b.index(line % 8)
-        if self.skewed:
-            pattern ^= b.index(line // 8 % 2 * 4)
-        chunk = b.bind_variable(b.index(element % width // chunk_size) ^ pattern, 8)
+        width, chunk_size = self.panel_bytes // self.dtype.bytes, 16 // self.dtype.bytes
+        chunk = self.swizzle_chunk(b, line, element % width // chunk_size)
         line_start = self.linearize(line, element // width * width)
         return line_start + chunk * chunk_size + element % chunk_size
+
+    def swizzle_chunk(self, b: Builder, line: Expr, chunk: Expr) -> Expr:
+        """Return where in its panel a line's chunk lies, which is also which chunk lies there."""
+        chunks = self.panel_bytes // 16
+        pattern = b.index(line // (8 // chunks) % chunks)
+        for bit, skew in enumerate(self.skews, 3):
+            pattern ^= b.index(line // (1 << bit) % 2 * skew)
+        return b.bind_variable(b.index(chunk) ^ pattern, chunks)

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from mixr.algebra.hints import hint
 from mixr.algebra.index import ZERO, Expr, delinearize
 from mixr.algebra.kernel_spec import Attention
 from mixr.algebra.scalar import Scalar
@@ -27,12 +28,14 @@ from mixr.schedules.gpu.common.kv_blocks import KnownConditions, KvBlocks, arran
 from mixr.schedules.gpu.common.layout import EPILOGUE_N
 from mixr.schedules.gpu.common.mma import RegisterOperand
 from mixr.schedules.gpu.common.online_softmax import MAX_WEIGHT, OnlineSoftmax, SoftmaxStep
+from mixr.schedules.gpu.common.order import renumber_for_chiplets
 from mixr.schedules.gpu.multistage.attention_tiling import (
     MultistageAttentionTiling,
     list_tilings,
 )
 from mixr.schedules.gpu.multistage.costs import MultistageAttentionCosts, estimate_attention
-from mixr.schedules.gpu.multistage.pipeline import MultistagePipeline, PendingLoad
+from mixr.schedules.gpu.multistage.occupancy import ask_for_two_waves
+from mixr.schedules.gpu.multistage.pipeline import MultistagePipeline, PendingLoad, list_plain_loads
 from mixr.schedules.gpu.multistage.warp_mma import WarpMma
 from mixr.targets import Gpu
 from mixr.targets.costs import load_costs
@@ -47,7 +50,10 @@ def list_candidates(spec: Attention, gpu: Gpu) -> Iterator[Candidate]:
     fitting = (t for t in list_tilings(arrange_attention_axes(spec, 64), gpu) if t.fits)
     for tiling in sorted(fitting, key=lambda t: (t.streams_query, estimate_attention(t, costs))):
         estimate = CycleEstimate(
-            costs, partial(estimate_attention, tiling), int(tiling.streams_query)
+            costs,
+            partial(estimate_attention, tiling),
+            int(tiling.streams_query),
+            blocks=hint(math.prod(tiling.grid)),
         )
         yield Candidate(tiling.knobs, partial(_build, tiling), estimate)
 
@@ -55,7 +61,8 @@ def list_candidates(spec: Attention, gpu: Gpu) -> Iterator[Candidate]:
 def _build(tiling: MultistageAttentionTiling) -> ScheduledKernel:
     kernel = _MultistageAttention(tiling)
     kernel.run()
-    return kernel.kv_blocks.finish(tiling.qk_mma.unit)
+    scheduled = kernel.kv_blocks.finish(tiling.qk_mma.unit)
+    return ask_for_two_waves(scheduled, tiling.gpu, tiling.registers)
 
 
 class _MultistageAttention:
@@ -73,7 +80,10 @@ class _MultistageAttention:
         self.score_layout = replace(t.qk_mma.make_layout(block, t.key, warp), height=t.warp_m)
         self.output_layout = replace(t.pv_mma.make_layout(block, t.value, warp), height=t.warp_m)
 
-        batch, m_tile, dv_tile = delinearize(block.block_id, t.grid)
+        # A chiplet takes all the tiles of a head, which share its keys.
+        run = hint(t.grid[1] * t.grid[2])
+        tile = renumber_for_chiplets(block.b, block.block_id, block.blocks, t.gpu.chiplets, run)
+        batch, m_tile, dv_tile = delinearize(tile, t.grid)
         m_tile = t.grid[1] - 1 - m_tile  # Under a causal mask the last take longest, so go first.
         self.point = Point().along(t.spec.batch, batch)
         self.m, self.dv = m_tile * t.block_m, dv_tile * t.block_dv
@@ -105,6 +115,8 @@ class _MultistageAttention:
             self.q_fragments = t.qk_mma.compute_a_fragments(layout, t.query, self.point, self.m)
         else:
             self.q_pipeline.start_load(ZERO, self.point, [(self.m, ZERO)]).finish()
+            if t.gpu.has_direct_loads:  # K and V may have none, and then no wait for them.
+                self.q_pipeline.drain()
 
     def _start_kv_load(self, stage: Expr, first_key: Expr) -> PendingLoad:
         k_start, v_start = (first_key, ZERO), (self.dv, first_key)
@@ -122,12 +134,21 @@ class _MultistageAttention:
         next_load = PendingLoad()
         if t.streams_query:
             self._start_kv_load(ZERO, first_key).finish()
+            if t.gpu.has_direct_loads:  # Q and K may have none, and then no wait for them.
+                self.v_pipeline.drain()
             starts = self.m, first_key
             qk = self.q_pipeline.run_main_loop(t.qk_mma, self.score_layout, self.point, starts)
         else:
+            if (
+                t.gpu.pins_order
+            ):  # Loads finish in order, so a bias must not come behind the next block.
+                for load in list_plain_loads(kv_blocks.score):
+                    self.block.evaluator.evaluate(load, self._locate_scores(first_key))
             if kv_blocks.count != 1:  # The last iteration loads a block that nothing reads.
                 next_key = kv_blocks.find_next_key(self.kv_range, iteration)
                 next_load = self._start_kv_load(stage + 1, next_key)
+            if t.gpu.pins_order:
+                b.sched_barrier()
             qk = self._multiply_qk(stage)
 
         step = self._apply_softmax(qk, first_key, known, lazy=t.lazy_rescale and not is_first)
@@ -147,11 +168,14 @@ class _MultistageAttention:
         (q,) = self.q_pipeline.get_tiles(ZERO)
         return mma.issue(self.score_layout, q, k, None)
 
+    def _locate_scores(self, first_key: Expr) -> Point:
+        return self.rows.along(self.tiling.spec.seq_kv, first_key + self.score_layout.column)
+
     def _apply_softmax(
         self, qk: Value, first_key: Expr, known: KnownConditions, lazy: bool
     ) -> SoftmaxStep:
         spec, evaluator = self.tiling.spec, self.block.evaluator
-        point = self.rows.along(spec.seq_kv, first_key + self.score_layout.column)
+        point = self._locate_scores(first_key)
         given = {spec.qk: repair_registers(evaluator, spec.terms, qk, point), **known}
         scores = self.kv_blocks.compute_scores(point, given)
         scores = scores.broadcast(self.score_layout.axes)

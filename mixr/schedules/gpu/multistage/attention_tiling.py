@@ -140,7 +140,8 @@ class MultistageAttentionTiling:
     @property
     def fits(self) -> bool:
         fits_shared_memory = self.shared_bytes <= self.gpu.shared_bytes_per_block
-        return fits_shared_memory and self.registers <= self.gpu.registers_per_thread
+        most = min(self.gpu.registers_per_thread, self.gpu.registers_per_block // self.threads)
+        return fits_shared_memory and self.registers <= most
 
 
 def list_tilings(spec: Attention, gpu: Gpu) -> Iterator[MultistageAttentionTiling]:
@@ -162,9 +163,11 @@ def list_tilings(spec: Attention, gpu: Gpu) -> Iterator[MultistageAttentionTilin
     all_keys = round_up(count_typical(spec.seq_kv), granule)
     all_columns = round_up(count_typical(spec.head_dim_v), pv_mma.find_n_granule(value))
 
+    is_pinned = gpu.pins_order and isinstance(qk_mma, WarpMma)
+
     for block_d, warps, warp_m, block_n, block_dv in itertools.product(
         dict.fromkeys(block_ds),
-        [n for n in (8, 4) if n * gpu.warp_size <= MAX_THREADS],
+        [n for n in (8, 4) if is_pinned or n * gpu.warp_size <= MAX_THREADS],
         (32, 16),
         dict.fromkeys(min(all_keys, round_up(n, granule)) for n in (128, 64, 48, 32, 16)),
         dict.fromkeys(min(all_columns, n) for n in (256, 128, 64, 32)),

@@ -29,7 +29,8 @@ from mixr.schedules.gpu.common.operands import TiledOperand
 from mixr.schedules.gpu.common.visits import estimate_visits
 from mixr.schedules.gpu.multistage.attention_tiling import MultistageAttentionTiling
 from mixr.schedules.gpu.multistage.gemm_tiling import MultistageGemmTiling
-from mixr.schedules.gpu.multistage.pipeline import can_use_cp_async, count_stage_bytes
+from mixr.schedules.gpu.multistage.pinned_tiling import PinnedGemmTiling
+from mixr.schedules.gpu.multistage.pipeline import count_stage_bytes, skips_registers
 from mixr.targets import Gpu
 from mixr.targets.costs import CostModel
 
@@ -80,7 +81,7 @@ class MultistageCosts(CostModel):
         inside = rows * k / ceil_div(k, operand.block_k)
         cycles = self.load_per_line * (inside * operand.value.type.bytes / SWIZZLE_BYTES)
         cycles += self.stage_per_line * (count_stage_bytes([operand], threads) / SWIZZLE_BYTES)
-        if can_use_cp_async(operand, gpu):
+        if skips_registers(operand, gpu):
             return cycles
         work = operand.work
         arithmetic = self.operation * work.operations + self.function * work.functions
@@ -92,8 +93,12 @@ class MultistageCosts(CostModel):
 
     def estimate_wait(self, operands: list[TiledOperand], stages: int, gpu: Gpu) -> float:
         wait = self.memory_latency / max(stages - 1, 1)
-        is_async = all(can_use_cp_async(operand, gpu) for operand in operands)
+        is_async = all(skips_registers(operand, gpu) for operand in operands)
         return wait if is_async else wait + self.register_latency
+
+    def estimate_pinned_wait(self, step: float, ahead: int, barriers: int) -> float:
+        """Return the wait in a step of this length, whose own work hides that much of the latency."""
+        return max(self.memory_latency / ahead - step, 0) + barriers * self.register_latency
 
     def estimate_epilogue(self, t: Tiling, columns: int) -> float:
         values = tuple(store.value for store in t.spec.stores)
@@ -123,6 +128,13 @@ class MultistageGemmCosts(MultistageCosts):
     NAME = "multistage_gemm"
 
 
+@dataclass(frozen=True)
+class PinnedGemmCosts(MultistageGemmCosts):
+    """Here `register_latency` is the wait at each barrier."""
+
+    NAME = "pinned_gemm"
+
+
 def estimate_gemm(t: MultistageGemmTiling, costs: MultistageGemmCosts) -> float:
     operands, steps = [t.lhs, t.rhs], ceil_div(count_typical(t.spec.k), t.block_k)
     bytes_read = t.warps * (t.warp_m + t.warp_n) * t.block_k * t.mma.inputs.bytes
@@ -131,8 +143,14 @@ def estimate_gemm(t: MultistageGemmTiling, costs: MultistageGemmCosts) -> float:
     loads = sum(costs.estimate_load(operand, t.threads, t.gpu) for operand in operands)
     # The last steps load their last tile again, to keep the pipeline full.
     busy = smooth_max(steps * products, steps * reads + (steps + t.stages - 1) * loads, sharpness=2)
+    if isinstance(t, PinnedGemmTiling):
+        is_direct = all(skips_registers(operand, t.gpu) for operand in operands)
+        ahead, barriers = max(t.stages - 1, 1) if is_direct else 1, 2 if t.stages == 1 else 1
+        wait = costs.estimate_pinned_wait(busy / steps, ahead, barriers)
+    else:
+        wait = costs.estimate_wait(operands, t.stages, t.gpu)
     busy += costs.estimate_epilogue(t, t.block_n)
-    return costs.estimate_kernel(t, busy, steps * costs.estimate_wait(operands, t.stages, t.gpu))
+    return costs.estimate_kernel(t, busy, steps * wait)
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,16 @@
 also runs convolutions as implicit GEMMs.
 
 It has the structure of CUTLASS's multistage kernels. A block makes one tile, over which its warps
-form a grid. The main loop is in `pipeline.py`, and the epilogue stores straight from registers,
-unless the result's rows are not aligned.
+form a grid. The main loop is in `pipeline.py`, or for AMD's matrix instructions in `pinned_loop.py`.
+The epilogue stores straight from registers, unless the result's rows are not aligned.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from mixr.algebra import sizes
 from mixr.algebra.hints import hint
 from mixr.algebra.index import ZERO, Expr, delinearize
 from mixr.algebra.kernel_spec import Contract
@@ -21,15 +22,20 @@ from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate, CycleEstimate
 from mixr.schedules.gpu.common.block import ThreadBlock
 from mixr.schedules.gpu.common.layout import EPILOGUE_N, WARP_M, AccumulatorLayout
-from mixr.schedules.gpu.common.order import make_n_contiguous, rasterize
+from mixr.schedules.gpu.common.order import make_n_contiguous, rasterize, renumber_for_chiplets
 from mixr.schedules.gpu.common.staged_stores import StagedStore, list_stageable_stores
 from mixr.schedules.gpu.common.tiles import SharedTile, TileOrigin
-from mixr.schedules.gpu.multistage.costs import MultistageGemmCosts, estimate_gemm
+from mixr.schedules.gpu.multistage import pinned_tiling
+from mixr.schedules.gpu.multistage.costs import MultistageGemmCosts, PinnedGemmCosts, estimate_gemm
 from mixr.schedules.gpu.multistage.gemm_tiling import (
     MultistageGemmTiling,
     list_tilings,
 )
+from mixr.schedules.gpu.multistage.occupancy import ask_for_two_waves
+from mixr.schedules.gpu.multistage.pinned_loop import PinnedLoop
+from mixr.schedules.gpu.multistage.pinned_tiling import PinnedGemmTiling
 from mixr.schedules.gpu.multistage.pipeline import MultistagePipeline
+from mixr.schedules.gpu.multistage.warp_mma import WarpMma
 from mixr.targets import Gpu
 from mixr.targets.costs import load_costs
 
@@ -37,11 +43,35 @@ RASTER_GROUP = 8
 
 
 def list_candidates(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
+    """Yield the tilings of the pinned loop by their estimates, or of the plain one if none fits.
+
+    Those of another depth come last, so a pin with no `block_k` gets the usual one if that fits.
+    """
+    tilings = partial(pinned_tiling.list_tilings, make_n_contiguous(spec), gpu)
+    costs = load_costs(PinnedGemmCosts, gpu.name)
+    if gpu.pins_order and (usual := _rank(tilings(is_usual_depth=True), costs)):
+        yield from usual
+        yield from _rank(tilings(is_usual_depth=False), costs, tier=1)
+    else:
+        yield from list_plain_candidates(spec, gpu)
+
+
+def list_plain_candidates(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
     costs = load_costs(MultistageGemmCosts, gpu.name)
-    fitting = (tiling for tiling in list_tilings(make_n_contiguous(spec), gpu) if tiling.fits)
-    for tiling in sorted(fitting, key=lambda tiling: estimate_gemm(tiling, costs)):
-        estimate = CycleEstimate(costs, partial(estimate_gemm, tiling))
-        yield Candidate(tiling.knobs, partial(_build, tiling), estimate)
+    yield from _rank(list_tilings(make_n_contiguous(spec), gpu), costs)
+
+
+def _rank(
+    tilings: Iterable[MultistageGemmTiling], costs: MultistageGemmCosts, tier: int = 0
+) -> list[Candidate]:
+    return [
+        Candidate(
+            t.knobs,
+            partial(_build, t),
+            CycleEstimate(costs, partial(estimate_gemm, t), tier, blocks=hint(math.prod(t.grid))),
+        )
+        for t in sorted((t for t in tilings if t.fits), key=lambda t: estimate_gemm(t, costs))
+    ]
 
 
 def _build(t: MultistageGemmTiling) -> ScheduledKernel:
@@ -54,13 +84,21 @@ def _build(t: MultistageGemmTiling) -> ScheduledKernel:
     layout = replace(layout, height=t.warp_m, first_column=warp_column * t.warp_n)
 
     batches, m_tiles, n_tiles = t.grid
-    batch, in_batch = delinearize(block.block_id, [batches, m_tiles * n_tiles])
+    # A symbolic grid has runs that fill a chiplet once, since its size may be any.
+    is_open, chiplets = sizes.is_symbolic(block.blocks), t.gpu.chiplets
+    run = t.gpu.multiprocessors_per_chiplet if is_open else block.blocks // chiplets
+    tile = renumber_for_chiplets(block.b, block.block_id, block.blocks, chiplets, run)
+    batch, in_batch = delinearize(tile, [batches, m_tiles * n_tiles])
     group = min(hint(m_tiles), RASTER_GROUP)
     m_tile, n_tile = rasterize(block.b, in_batch, m_tiles, n_tiles, group)
     point, m, n = Point().along(spec.batch, batch), m_tile * t.block_m, n_tile * t.block_n
 
     pipeline = MultistagePipeline(block, (t.lhs, t.rhs), t.stages)
-    acc = pipeline.run_main_loop(t.mma, layout, point, (m, n))
+    if isinstance(t, PinnedGemmTiling):
+        assert isinstance(t.mma, WarpMma)
+        acc = PinnedLoop(pipeline, t.mma, layout, point, (m, n), t.scales).run()
+    else:
+        acc = pipeline.run_main_loop(t.mma, layout, point, (m, n))
 
     rows = point.along(spec.m, m + layout.row)
     acc = repair_accumulators(block.evaluator, spec, acc, rows.along(spec.n, n + layout.column))
@@ -70,8 +108,11 @@ def _build(t: MultistageGemmTiling) -> ScheduledKernel:
     direct = [store for store in spec.stores if store not in (x.store for x in staged)]
     if staged:  # The panels take the place of the stages, which other warps may still be reading.
         block.b.barrier(block.threads)
-    for start in range(0, t.warp_n, EPILOGUE_N):
-        panel = layout.with_width(min(EPILOGUE_N, t.warp_n - start))
+    width = EPILOGUE_N if staged else t.epilogue_width
+    for start in range(0, t.warp_n, width):
+        if isinstance(t, PinnedGemmTiling):  # LLVM would begin later panels too soon, and spill.
+            block.b.sched_barrier()
+        panel = layout.with_width(min(width, t.warp_n - start))
         value = layout.slice_columns(acc, start, panel.width)
         here = rows.along(spec.n, n + start + panel.column)
         combine = partial(panel.reduce_segments, spec)
@@ -79,7 +120,7 @@ def _build(t: MultistageGemmTiling) -> ScheduledKernel:
         for each in staged:
             result = block.evaluator.evaluate(each.store.value, here, {spec.acc: value})
             _store_staged(each, panel, result, TileOrigin(point, m, n + start), warp)
-    return block.finish(t.mma.unit)
+    return ask_for_two_waves(block.finish(t.mma.unit), t.gpu, t.registers)
 
 
 def _store_staged(

@@ -9,7 +9,7 @@ from mixr.algebra.hints import hint
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Contract
 from mixr.schedules.builder import next_power_of_two
-from mixr.schedules.gpu.common.layout import WARP_M
+from mixr.schedules.gpu.common.layout import EPILOGUE_N, WARP_M
 from mixr.schedules.gpu.common.lengths import count_tiles, count_typical
 from mixr.schedules.gpu.common.mma import Fma, Mma
 from mixr.schedules.gpu.common.operands import TiledOperand
@@ -82,6 +82,11 @@ class MultistageGemmTiling:
         return num_points(self.spec.batch), self.lhs.num_tiles, self.rhs.num_tiles
 
     @property
+    def epilogue_width(self) -> int:
+        """The epilogue takes this many of a warp's columns at a time."""
+        return EPILOGUE_N
+
+    @property
     def registers(self) -> int:
         """This estimates the registers of a thread."""
         acc = self.warp_m * self.warp_n // self.gpu.warp_size * self.mma.accumulator.bytes // 4
@@ -113,28 +118,32 @@ def list_tilings(spec: Contract, gpu: Gpu) -> Iterator[MultistageGemmTiling]:
     lhs = mma.make_operand(spec.lhs, spec.m, spec.k)
     rhs = mma.make_operand(spec.rhs, spec.n, spec.k)
     block_k = mma.choose_block_k(num_points(spec.k))
-    steps = count_tiles(num_points(spec.k), block_k)
-    if sizes.is_symbolic(steps):  # A loop needs two stages.
-        steps = max(hint(steps), 2)
+    steps = count_steps(spec, block_k)
     # A tile that goes through registers can be only one stage ahead.
     max_stages = 4 if can_use_cp_async(lhs, gpu) and can_use_cp_async(rhs, gpu) else 2
     warp_counts = [n for n in (8, 4, 2, 1) if n * gpu.warp_size <= MAX_THREADS]
 
     for block_m, block_n, warps in itertools.product(
-        _list_block_sizes(lhs), _list_block_sizes(rhs), warp_counts
+        list_block_sizes(lhs), list_block_sizes(rhs), warp_counts
     ):
-        if warp_grid := _choose_warp_grid(block_m, block_n, warps, mma.find_n_granule(rhs)):
+        if warp_grid := choose_warp_grid(block_m, block_n, warps, mma.find_n_granule(rhs)):
             tiles = lhs.with_tile(block_m, block_k), rhs.with_tile(block_n, block_k)
             for stages in range(min(steps, 2), min(steps, max_stages) + 1):
                 yield MultistageGemmTiling(spec, gpu, mma, *tiles, *warp_grid, stages)
 
 
-def _list_block_sizes(operand: TiledOperand) -> list[int]:
+def count_steps(spec: Contract, block_k: int) -> int:
+    """Return the steps of the main loop. A symbolic count is typical, and allows two stages."""
+    steps = count_tiles(num_points(spec.k), block_k)
+    return max(hint(steps), 2) if sizes.is_symbolic(steps) else steps
+
+
+def list_block_sizes(operand: TiledOperand) -> list[int]:
     limit = max(32, next_power_of_two(count_typical(operand.mn_axes)))
     return [size for size in (256, 128, 64, 32, 16) if size <= limit]
 
 
-def _choose_warp_grid(
+def choose_warp_grid(
     block_m: int, block_n: int, warps: int, n_granule: int
 ) -> tuple[int, int] | None:
     """Return the warps along m and n that make the squarest warp tile, since that reads least."""

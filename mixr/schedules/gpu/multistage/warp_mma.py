@@ -9,7 +9,7 @@ derived from the instruction's lane layouts, with three freedoms:
   result of one product is an operand of the next, as attention needs.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,6 +17,7 @@ import numpy as np
 from mixr.algebra.index import ZERO, Expr, RangeCheck, Var, num_points, simplify_predicate
 from mixr.algebra.kernel_spec import Axes
 from mixr.algebra.scalar import Scalar
+from mixr.dialects.simt import TRANSPOSED_RUN
 from mixr.dtypes import DType, f32
 from mixr.schedules.builder import (
     Address,
@@ -74,6 +75,8 @@ class WarpMma(Mma):
         """A thread has this many adjacent columns. ldmatrix fixes them when it transposes."""
         self.k_chunk = (4 if gpu.has_ldmatrix else 16) // self.inputs.bytes
         """A thread reads this many adjacent elements along k."""
+        if instruction.is_scaled:  # Its elements must be those of one scale.
+            self.k_chunk = self.k_per_thread
         self.sums_slices_apart = self.inputs is f32 and not instruction.tf32
         """The f32 instruction rounds at each term. Summing each slice apart keeps that error small."""
 
@@ -91,7 +94,8 @@ class WarpMma(Mma):
 
     def make_operand(self, value: Scalar, mn_axes: Axes, k_axes: Axes) -> TiledOperand:
         operand = super().make_operand(value, mn_axes, k_axes)
-        return replace(operand, may_transpose=self.gpu.has_ldmatrix and self.inputs.bytes == 2)
+        can_transpose = self.gpu.has_ldmatrix or self.gpu.has_transposed_loads
+        return replace(operand, may_transpose=can_transpose and self.inputs.bytes == 2)
 
     def make_layout(self, block: ThreadBlock, b: TiledOperand, warp_row: Expr) -> AccumulatorLayout:
         first_bit = [step.axis for step in self.instruction.d.lane].index(self.column_name)
@@ -99,7 +103,7 @@ class WarpMma(Mma):
             block,
             b.block_mn,
             self.lanes_per_row,
-            self.vector_width,
+            self.columns_per_thread if b.transposed else self.vector_width,
             warp_row,
             lane_stride=1 << first_bit,
         )
@@ -108,6 +112,14 @@ class WarpMma(Mma):
         """Return a thread's registers for one slice of both operands, for a warp tile of m x n."""
         elements = (m + n) * self.k_granule * self.lanes_per_row // self.lanes_along_k
         return elements * self.inputs.bytes // 4 // self.gpu.warp_size
+
+    def choose_phase_width(self, width: int, b: TiledOperand) -> int:
+        """Return how many of a warp's columns to multiply at a time. The result divides `width`."""
+        granule = self.find_n_granule(b)
+        most = max(
+            granule, EPILOGUE_N * MAX_B_REGISTERS // self.count_fragment_registers(0, EPILOGUE_N)
+        )
+        return max(n for n in range(granule, most + 1, granule) if width % n == 0)
 
     # ---- Fragments
 
@@ -124,11 +136,16 @@ class WarpMma(Mma):
         k_chunk = k_chunk or self.k_chunk
         if self.gpu.has_ldmatrix:
             return self._read_by_ldmatrix(layout, b, k, k_chunk, is_a=False)
-        return self._read_by_vectors(layout.block, b, self._locate_b_columns(layout), k, k_chunk)
+        return self._read_by_vectors(layout.block, b, self.locate_b_columns(layout), k, k_chunk)
 
     def _make_n_axis(self, layout: AccumulatorLayout) -> Var:
         """Return the axis of a fragment of B, which counts the instructions along n."""
         return RegisterAxis("e0", layout.width // self.instruction_n)
+
+    def take_half(self, layout: AccumulatorLayout, b: Value, half: int) -> Value:
+        """Return what a fragment of B, or its scales, has for one half of the layout's columns."""
+        n_axis = self._make_n_axis(layout.with_width(layout.width // 2))
+        return b.take({self._make_n_axis(layout): n_axis.expr + half * n_axis.extent})
 
     def _make_k_axis(self, k_chunk: int) -> Var:
         """Return the last axis of a fragment, which counts a thread's share of a slice."""
@@ -142,22 +159,26 @@ class WarpMma(Mma):
         k = (chunk.expr * self.lanes_along_k + lane) * k_chunk + element.expr
         return k, {chunk: k_axis.expr // k_chunk, element: k_axis.expr % k_chunk}
 
-    def _locate_b_columns(self, layout: AccumulatorLayout) -> Expr:
+    def locate_scaled_block(self, block: ThreadBlock) -> Expr:
+        """Return the k in a slice from which a lane's elements start, which share one scale."""
+        return extract_bits(block.lane, self.instruction.a.lane, "k") * self.k_chunk
+
+    def locate_b_columns(self, layout: AccumulatorLayout) -> Expr:
         """Return the column of B that a lane gives to each instruction.
 
         The columns are permuted, so that the results of a few instructions are adjacent in a thread.
         """
         element_steps, lane_steps = self.instruction.d.steps(self.column_name)
         our_step = {by: 1 << i for i, by in enumerate(element_steps)}
-        our_step |= {by: self.vector_width << i for i, by in enumerate(lane_steps)}
+        our_step |= {by: layout.vector_width << i for i, by in enumerate(lane_steps)}
         lane_offset = sum(
             layout.block.lane // (1 << bit) % 2 * our_step[step.by]
             for bit, step in enumerate(self.rhs_fragment.lane)
             if step.axis == self.column_name
         )
         instruction = self._make_n_axis(layout).expr
-        per_vector = self.vector_width // self.columns_per_thread
-        vector_start = instruction // per_vector * self.lanes_per_row * self.vector_width
+        per_vector = layout.vector_width // self.columns_per_thread
+        vector_start = instruction // per_vector * self.lanes_per_row * layout.vector_width
         in_vector = instruction % per_vector * self.columns_per_thread
         return layout.first_column + vector_start + in_vector + lane_offset
 
@@ -165,8 +186,18 @@ class WarpMma(Mma):
         self, block: ThreadBlock, shared: SharedOperand, mn: Expr, first_k: int, k_chunk: int
     ) -> Value:
         k, merge_k = self._locate_k(block, k_chunk)
-        offset = shared.tile.swizzle(block.b, mn, k + first_k)
-        return block.evaluator.memory.load(shared.tile.memory, offset).take(merge_k)
+        tile, memory = shared.tile, block.evaluator.memory
+        if not shared.operand.transposed:
+            return memory.load(tile.memory, tile.swizzle(block.b, mn, k + first_k)).take(merge_k)
+        # Of 16 lanes, lane 4r + c points to the r-th of 4 lines of k, at the mn of lanes 4c to 4c + 3.
+        (thread,), (_, element), run = block.thread.vars, merge_k, TRANSPOSED_RUN
+        load, within = RegisterAxis("e4", k_chunk // run), RegisterAxis("e6", run)
+        line = k.substitute({element: load.expr * run + block.lane % 16 // run}) + first_k
+        first = mn.substitute({thread: block.lane % run * run})
+        offset = tile.swizzle(block.b, line, first + within.expr)
+        value = memory.load_vectors(tile.memory, offset, transposed=True).arrange()
+        position = merge_k[element]
+        return value.take(merge_k | {load: position // run, within: position % run})
 
     def _read_by_ldmatrix(
         self, layout: AccumulatorLayout, shared: SharedOperand, k: int, k_chunk: int, is_a: bool
@@ -217,10 +248,10 @@ class WarpMma(Mma):
     def _convert_to_a_fragments(self, layout: AccumulatorLayout, value: Value) -> list[Value]:
         """Cut an accumulator into slices of A, in which its vectors are the chunks of k."""
         (vector, element), b = layout.column_axes, layout.block.b
-        k_axis = self._make_k_axis(self.vector_width)
-        chunk, in_chunk = k_axis.expr // self.vector_width, k_axis.expr % self.vector_width
+        k_axis = self._make_k_axis(layout.vector_width)
+        chunk, in_chunk = k_axis.expr // layout.vector_width, k_axis.expr % layout.vector_width
         if self.lanes_along_k == self.lanes_per_row:
-            starts = range(0, vector.extent, k_axis.extent // self.vector_width)
+            starts = range(0, vector.extent, k_axis.extent // layout.vector_width)
             return [value.take({vector: chunk + start, element: in_chunk}) for start in starts]
         # On RDNA 3, two lanes share a row of the accumulator, and each needs all of it as A.
         assert (self.lanes_along_k, self.lanes_per_row) == (1, 2)
@@ -243,7 +274,7 @@ class WarpMma(Mma):
     ) -> Value:
         if isinstance(a, RegisterOperand):
             converted = self._convert_to_a_fragments(a.layout, a.value)
-            return self.multiply_fragments(layout, converted, b, acc, k_chunk=self.vector_width)
+            return self.multiply_fragments(layout, converted, b, acc, k_chunk=a.layout.vector_width)
         # This is a generator, so that each slice is read just before its product.
         starts = range(0, b.operand.block_k, self.k_granule)
         fragments = (self.read_a_fragment(layout, a, k) for k in starts)
@@ -268,15 +299,38 @@ class WarpMma(Mma):
             width = min(columns, layout.width - start)
             layouts.append(replace(layout, width=width, first_column=layout.first_column + start))
             accs.append(layout.slice_columns(acc, start, width))
-        for number, a_fragment in enumerate(a_fragments):
-            k = number * self.lanes_along_k * a_fragment.axes[-1].extent
-            for i, part in enumerate(layouts):
-                b_fragment = self.read_b_fragment(part, b, k, k_chunk)
-                accs[i] = self.multiply_slice(part, a_fragment, b_fragment, accs[i])
+
+        def read_phases() -> Iterator[tuple[int, Value, Value]]:
+            for number, a_fragment in enumerate(a_fragments):
+                k = number * self.lanes_along_k * a_fragment.axes[-1].extent
+                for i, part in enumerate(layouts):
+                    yield i, a_fragment, self.read_b_fragment(part, b, k, k_chunk)
+
+        def multiply(i: int, a_fragment: Value, b_fragment: Value) -> None:
+            accs[i] = self.multiply_slice(layouts[i], a_fragment, b_fragment, accs[i])
+
+        phases = read_phases()
+        if self.gpu.pins_order:  # Each phase reads the next one's fragments among its products.
+            phase = next(phases)
+            builder.sched_barrier()
+            while phase:
+                following = next(phases, None)
+                multiply(*phase)
+                builder.sched_barrier(interleave=True)
+                phase = following
+        for phase in phases:
+            multiply(*phase)
         return builder.concat(accs, layout.axes)
 
-    def multiply_slice(self, layout: AccumulatorLayout, a: Value, b: Value, acc: Value) -> Value:
-        """Return acc plus the product of two fragments.
+    def multiply_slice(
+        self,
+        layout: AccumulatorLayout,
+        a: Value,
+        b: Value,
+        acc: Value,
+        scales: Sequence[Value] = (),
+    ) -> Value:
+        """Return acc plus the product of two fragments, which a scaled instruction has `scales` for.
 
         One `simt.mma` stands for a grid of instructions, and takes its registers in their order. So
         the operands are shuffled into that order and the result back, which costs nothing at run time.
@@ -303,9 +357,9 @@ class WarpMma(Mma):
         column += extract_bits(register.expr, d.element, self.column_name)
         vector, element = layout.column_axes
         positions = {
-            vector: column // self.vector_width,
+            vector: column // layout.vector_width,
             layout.row_axis: locate_row(register, d),
-            element: column % self.vector_width,
+            element: column % layout.vector_width,
         }
 
         before = acc.take(positions, mma_axes)
@@ -313,9 +367,10 @@ class WarpMma(Mma):
         for first_k in range(0, k_axis.extent, self.k_per_thread):
             lhs = order_operand(a, self.lhs_fragment, first_k)
             rhs = order_operand(b, self.rhs_fragment, first_k)
-            if self.is_swapped:
-                lhs, rhs = rhs, lhs
-            result = builder.mma(lhs, rhs, result, instruction=self.instruction.name)
+            order, name = -1 if self.is_swapped else 1, self.instruction.name
+            operands = *(lhs, rhs)[::order], result, *scales[::order]
+            multiply = builder.scaled_mma if scales else builder.mma
+            result = multiply(*operands, instruction=name)
         if self.sums_slices_apart:
             result = before + result
 
@@ -332,7 +387,7 @@ def select_warp_mma(
     by_type: dict[DType, MmaInstruction] = {}
     for instruction in sorted(gpu.instructions, key=lambda x: x.tf32):  # tf32 wins where allowed.
         is_allowed = instruction.inputs.bits >= min_bits and (tf32 or not instruction.tf32)
-        if is_allowed and instruction.accumulator is accumulator:
+        if is_allowed and instruction.accumulator is accumulator and not instruction.is_scaled:
             by_type[instruction.inputs] = instruction
     types = {operand.type for operand in operands}
     flushes = any(instruction.flushes for instruction in by_type.values())
