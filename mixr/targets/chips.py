@@ -67,6 +67,8 @@ class Gpu(Target):
     """A load from shared memory can transpose 16-bit elements across lanes."""
     has_nan_max: bool = True
     """One instruction takes a maximum of floats that keeps a NaN."""
+    has_split_registers: bool = False
+    """Half of the registers can hold only accumulators."""
     pins_order: bool = False
     """No assembler reorders what LLVM emits, so a main loop fixes the order of its instructions."""
     multiprocessors_per_chiplet: int = MAX_MULTIPROCESSORS
@@ -253,6 +255,7 @@ GFX908 = replace(
     rates=(("f16", 1024), ("bf16", 512), ("i8", 1024), ("f32", 256), ("f64", 64)),
     megahertz=1502,
     instructions=instructions.CDNA1,
+    has_split_registers=True,
 )
 GFX1030 = replace(
     GFX1100,

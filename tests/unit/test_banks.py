@@ -10,7 +10,7 @@ from mixr.backends.simulator.lanes import LaneGroup
 PROBLEMS = {
     "gemm": (problems.gemm(128, 128, 128), "contract:rows=128,columns=64"),
     "transposed": (problems.gemm(128, 128, 128, transposed=True), "contract:rows=128,columns=64"),
-    "wide": (problems.gemm(128, 128, 128), "contract:rows=128,columns=128,warps=4"),
+    "wide": (problems.gemm(32, 256, 128), "contract:rows=32,columns=256"),
     "convolution": (problems.convolution(1, 64, 64, 12, 3, 1), "contract:rows=128,columns=64"),
     "attention": (problems.attention(1, 1, 128, 64), "attention:keys=64,columns=64"),
 }

@@ -354,166 +354,200 @@ func.func @dot(%a: !migraphx.shaped<64x128xf16, 128x1>, %b: !migraphx.shaped<128
 // GFX942-NEXT:   %[[c0_i32:.*]] = arith.constant 0 : i32
 // GFX942-NEXT:   %[[scratch:.*]] = simt.scratch {offset = 0} -> memref<2048xf16>
 // GFX942-NEXT:   %[[scratch_1:.*]] = simt.scratch {offset = 4096} -> memref<4096xf16>
-// GFX942-NEXT:   %[[c8_i32:.*]] = arith.constant 8 : i32
-// GFX942-NEXT:   %[[constant:.*]] = arith.constant dense<[0, 4]> : vector<2xi32>
+// GFX942-NEXT:   %[[constant:.*]] = arith.constant 0.000000e+00 : f32
+// GFX942-NEXT:   %[[c1_i32:.*]] = arith.constant 1 : i32
 // GFX942-NEXT:   %[[c4_i32:.*]] = arith.constant 4 : i32
+// GFX942-NEXT:   %[[c8_i32:.*]] = arith.constant 8 : i32
 // GFX942-NEXT:   %[[c2048_i32:.*]] = arith.constant 2048 : i32
 // GFX942-NEXT:   %[[c128_i32:.*]] = arith.constant 128 : i32
-// GFX942-NEXT:   %[[c2_i32:.*]] = arith.constant 2 : i32
-// GFX942-NEXT:   %[[constant_1:.*]] = arith.constant dense<[0, 1, 2, 3]> : vector<4xi32>
-// GFX942-NEXT:   %[[c16_i32:.*]] = arith.constant 16 : i32
+// GFX942-NEXT:   %[[c64_i32:.*]] = arith.constant 64 : i32
+// GFX942-NEXT:   %[[c4096_i32:.*]] = arith.constant 4096 : i32
 // GFX942-NEXT:   %[[c512_i32:.*]] = arith.constant 512 : i32
 // GFX942-NEXT:   %[[c32_i32:.*]] = arith.constant 32 : i32
-// GFX942-NEXT:   %[[c64_i32:.*]] = arith.constant 64 : i32
+// GFX942-NEXT:   %[[constant_1:.*]] = arith.constant dense<[0, 5]> : vector<2xi32>
+// GFX942-NEXT:   %[[c2_i32:.*]] = arith.constant 2 : i32
+// GFX942-NEXT:   %[[constant_2:.*]] = arith.constant dense<[0, 1, 2, 3]> : vector<4xi32>
+// GFX942-NEXT:   %[[c5_i32:.*]] = arith.constant 5 : i32
 // GFX942-NEXT:   %[[c256_i32:.*]] = arith.constant 256 : i32
-// GFX942-NEXT:   %[[constant_2:.*]] = arith.constant 0.000000e+00 : f32
-// GFX942-NEXT:   %[[c1_i32:.*]] = arith.constant 1 : i32
-// GFX942-NEXT:   %[[c4096_i32:.*]] = arith.constant 4096 : i32
+// GFX942-NEXT:   %[[c16_i32:.*]] = arith.constant 16 : i32
+// GFX942-NEXT:   %[[constant_3:.*]] = arith.constant dense<[0, 4]> : vector<2xi32>
 // GFX942-NEXT:   %[[c1024_i32:.*]] = arith.constant 1024 : i32
 // GFX942-NEXT:   %[[thread:.*]] = simt.thread_id -> i32
 // GFX942-NEXT:   %[[read_first_lane:.*]] = simt.read_first_lane %[[c0_i32]] : i32 -> i32
 // GFX942-NEXT:   %[[block:.*]] = simt.block_id -> i32
+// GFX942-NEXT:   %[[broadcast:.*]] = vector.broadcast %[[constant]] : f32 to vector<8xf32>
+// GFX942-NEXT:   %[[minsi:.*]] = arith.minsi %[[c0_i32]], %[[c1_i32]] : i32
+// GFX942-NEXT:   %[[remui:.*]] = arith.remui %[[block]], %[[c4_i32]] : i32
 // GFX942-NEXT:   %[[divui:.*]] = arith.divui %[[thread]], %[[c8_i32]] : i32
-// GFX942-NEXT:   %[[broadcast:.*]] = vector.broadcast %[[divui]] : i32 to vector<2xi32>
-// GFX942-NEXT:   %[[xori:.*]] = arith.xori %[[broadcast]], %[[constant]] : vector<2xi32>
-// GFX942-NEXT:   %[[remui:.*]] = arith.remui %[[thread]], %[[c8_i32]] : i32
-// GFX942-NEXT:   %[[broadcast_1:.*]] = vector.broadcast %[[remui]] : i32 to vector<2xi32>
-// GFX942-NEXT:   %[[xori_1:.*]] = arith.xori %[[broadcast_1]], %[[xori]] : vector<2xi32>
-// GFX942-NEXT:   %[[remui_1:.*]] = arith.remui %[[block]], %[[c4_i32]] : i32
-// GFX942-NEXT:   %[[muli:.*]] = arith.muli %[[remui_1]], %[[c2048_i32]] : i32
+// GFX942-NEXT:   %[[remui_1:.*]] = arith.remui %[[thread]], %[[c8_i32]] : i32
+// GFX942-NEXT:   %[[muli:.*]] = arith.muli %[[remui]], %[[c2048_i32]] : i32
 // GFX942-NEXT:   %[[muli_1:.*]] = arith.muli %[[divui]], %[[c128_i32]] : i32
-// GFX942-NEXT:   %[[muli_2:.*]] = arith.muli %[[remui]], %[[c8_i32]] : i32
+// GFX942-NEXT:   %[[muli_2:.*]] = arith.muli %[[minsi]], %[[c64_i32]] : i32
+// GFX942-NEXT:   %[[muli_3:.*]] = arith.muli %[[remui_1]], %[[c8_i32]] : i32
 // GFX942-NEXT:   %[[addi:.*]] = arith.addi %[[muli]], %[[muli_1]] : i32
 // GFX942-NEXT:   %[[addi_1:.*]] = arith.addi %[[addi]], %[[muli_2]] : i32
-// GFX942-NEXT:   %[[load:.*]] = simt.load %[[arg]], %[[addi_1]] {offsets = [0, 1024]} : memref<8192xf16>, i32 -> vector<16xf16>
-// GFX942-NEXT:   %[[remui_2:.*]] = arith.remui %[[divui]], %[[c2_i32]] : i32
-// GFX942-NEXT:   %[[muli_3:.*]] = arith.muli %[[remui_2]], %[[c4_i32]] : i32
-// GFX942-NEXT:   %[[broadcast_2:.*]] = vector.broadcast %[[muli_3]] : i32 to vector<4xi32>
-// GFX942-NEXT:   %[[addi_2:.*]] = arith.addi %[[broadcast_2]], %[[constant_1]] : vector<4xi32>
-// GFX942-NEXT:   %[[divui_1:.*]] = arith.divui %[[thread]], %[[c16_i32]] : i32
-// GFX942-NEXT:   %[[remui_3:.*]] = arith.remui %[[divui_1]], %[[c2_i32]] : i32
-// GFX942-NEXT:   %[[muli_4:.*]] = arith.muli %[[remui_3]], %[[c4_i32]] : i32
-// GFX942-NEXT:   %[[broadcast_3:.*]] = vector.broadcast %[[muli_4]] : i32 to vector<4xi32>
-// GFX942-NEXT:   %[[xori_2:.*]] = arith.xori %[[addi_2]], %[[broadcast_3]] : vector<4xi32>
-// GFX942-NEXT:   %[[broadcast_4:.*]] = vector.broadcast %[[remui]] : i32 to vector<4xi32>
-// GFX942-NEXT:   %[[xori_3:.*]] = arith.xori %[[broadcast_4]], %[[xori_2]] : vector<4xi32>
-// GFX942-NEXT:   %[[divui_2:.*]] = arith.divui %[[block]], %[[c4_i32]] : i32
-// GFX942-NEXT:   %[[muli_5:.*]] = arith.muli %[[remui]], %[[c512_i32]] : i32
-// GFX942-NEXT:   %[[muli_6:.*]] = arith.muli %[[divui_2]], %[[c32_i32]] : i32
-// GFX942-NEXT:   %[[muli_7:.*]] = arith.muli %[[divui]], %[[c4_i32]] : i32
-// GFX942-NEXT:   %[[addi_3:.*]] = arith.addi %[[muli_5]], %[[muli_6]] : i32
-// GFX942-NEXT:   %[[addi_4:.*]] = arith.addi %[[addi_3]], %[[muli_7]] : i32
-// GFX942-NEXT:   %[[load_1:.*]] = simt.load %[[arg_1]], %[[addi_4]] {offsets = [0, 64, 128, 192, 256, 320, 384, 448]} : memref<8192xf16>, i32 -> vector<32xf16>
-// GFX942-NEXT:   %[[shuffle:.*]] = vector.shuffle %[[load_1]], %[[load_1]] [0, 4, 8, 12, 16, 20, 24, 28, 1, 5, 9, 13, 17, 21, 25, 29, 2, 6, 10, 14, 18, 22, 26, 30, 3, 7, 11, 15, 19, 23, 27, 31] : vector<32xf16>, vector<32xf16>
+// GFX942-NEXT:   %[[addi_2:.*]] = arith.addi %[[addi_1]], %[[muli_3]] : i32
+// GFX942-NEXT:   %[[load:.*]] = simt.load %[[arg]], %[[addi_2]] {offsets = [0, 1024]} : memref<8192xf16>, i32 -> vector<16xf16>
+// GFX942-NEXT:   %[[divui_1:.*]] = arith.divui %[[block]], %[[c4_i32]] : i32
+// GFX942-NEXT:   %[[muli_4:.*]] = arith.muli %[[minsi]], %[[c4096_i32]] : i32
+// GFX942-NEXT:   %[[muli_5:.*]] = arith.muli %[[divui]], %[[c512_i32]] : i32
+// GFX942-NEXT:   %[[muli_6:.*]] = arith.muli %[[divui_1]], %[[c32_i32]] : i32
+// GFX942-NEXT:   %[[muli_7:.*]] = arith.muli %[[remui_1]], %[[c4_i32]] : i32
+// GFX942-NEXT:   %[[addi_3:.*]] = arith.addi %[[muli_4]], %[[muli_5]] : i32
+// GFX942-NEXT:   %[[addi_4:.*]] = arith.addi %[[addi_3]], %[[muli_6]] : i32
+// GFX942-NEXT:   %[[addi_5:.*]] = arith.addi %[[addi_4]], %[[muli_7]] : i32
+// GFX942-NEXT:   %[[load_1:.*]] = simt.load %[[arg_1]], %[[addi_5]] {offsets = [0, 64, 128, 192, 256, 320, 384, 448]} : memref<8192xf16>, i32 -> vector<32xf16>
+// GFX942-NEXT:   %[[broadcast_1:.*]] = vector.broadcast %[[divui]] : i32 to vector<2xi32>
+// GFX942-NEXT:   %[[xori:.*]] = arith.xori %[[broadcast_1]], %[[constant_1]] : vector<2xi32>
+// GFX942-NEXT:   %[[broadcast_2:.*]] = vector.broadcast %[[remui_1]] : i32 to vector<2xi32>
+// GFX942-NEXT:   %[[xori_1:.*]] = arith.xori %[[broadcast_2]], %[[xori]] : vector<2xi32>
 // GFX942-NEXT:   %[[muli_8:.*]] = arith.muli %[[divui]], %[[c64_i32]] : i32
-// GFX942-NEXT:   %[[broadcast_5:.*]] = vector.broadcast %[[c8_i32]] : i32 to vector<2xi32>
-// GFX942-NEXT:   %[[muli_9:.*]] = arith.muli %[[xori_1]], %[[broadcast_5]] : vector<2xi32>
-// GFX942-NEXT:   %[[broadcast_6:.*]] = vector.broadcast %[[muli_8]] : i32 to vector<2xi32>
-// GFX942-NEXT:   %[[addi_5:.*]] = arith.addi %[[broadcast_6]], %[[muli_9]] : vector<2xi32>
-// GFX942-NEXT:   simt.store %[[load]], %[[scratch]], %[[addi_5]] {offsets = [0, 512]} : vector<16xf16>, memref<2048xf16>, vector<2xi32>
-// GFX942-NEXT:   %[[muli_10:.*]] = arith.muli %[[divui]], %[[c256_i32]] : i32
-// GFX942-NEXT:   %[[broadcast_7:.*]] = vector.broadcast %[[c8_i32]] : i32 to vector<4xi32>
-// GFX942-NEXT:   %[[muli_11:.*]] = arith.muli %[[xori_3]], %[[broadcast_7]] : vector<4xi32>
-// GFX942-NEXT:   %[[broadcast_8:.*]] = vector.broadcast %[[muli_10]] : i32 to vector<4xi32>
-// GFX942-NEXT:   %[[addi_6:.*]] = arith.addi %[[broadcast_8]], %[[muli_11]] : vector<4xi32>
-// GFX942-NEXT:   simt.store %[[shuffle]], %[[scratch_1]], %[[addi_6]] {offsets = [0, 64, 128, 192]} : vector<32xf16>, memref<4096xf16>, vector<4xi32>
-// GFX942-NEXT:   %[[broadcast_9:.*]] = vector.broadcast %[[constant_2]] : f32 to vector<8xf32>
-// GFX942-NEXT:   simt.barrier %[[c0_i32]] {threads = 64} : i32
-// GFX942-NEXT:   %[[xori_4:.*]] = arith.xori %[[remui]], %[[muli_3]] : i32
-// GFX942-NEXT:   %[[xori_5:.*]] = arith.xori %[[divui_1]], %[[xori_4]] : i32
-// GFX942-NEXT:   %[[remui_4:.*]] = arith.remui %[[thread]], %[[c16_i32]] : i32
-// GFX942-NEXT:   %[[muli_12:.*]] = arith.muli %[[remui_4]], %[[c64_i32]] : i32
-// GFX942-NEXT:   %[[muli_13:.*]] = arith.muli %[[xori_5]], %[[c8_i32]] : i32
-// GFX942-NEXT:   %[[addi_7:.*]] = arith.addi %[[muli_12]], %[[muli_13]] : i32
-// GFX942-NEXT:   %[[load_2:.*]] = simt.load %[[scratch]], %[[addi_7]] {offsets = [0]} : memref<2048xf16>, i32 -> vector<8xf16>
-// GFX942-NEXT:   %[[remui_5:.*]] = arith.remui %[[thread]], %[[c4_i32]] : i32
-// GFX942-NEXT:   %[[broadcast_10:.*]] = vector.broadcast %[[remui_5]] : i32 to vector<2xi32>
-// GFX942-NEXT:   %[[addi_8:.*]] = arith.addi %[[broadcast_10]], %[[constant]] : vector<2xi32>
+// GFX942-NEXT:   %[[broadcast_3:.*]] = vector.broadcast %[[c8_i32]] : i32 to vector<2xi32>
+// GFX942-NEXT:   %[[muli_9:.*]] = arith.muli %[[xori_1]], %[[broadcast_3]] : vector<2xi32>
+// GFX942-NEXT:   %[[broadcast_4:.*]] = vector.broadcast %[[muli_8]] : i32 to vector<2xi32>
+// GFX942-NEXT:   %[[addi_6:.*]] = arith.addi %[[broadcast_4]], %[[muli_9]] : vector<2xi32>
+// GFX942-NEXT:   simt.store %[[load]], %[[scratch]], %[[addi_6]] {offsets = [0, 512]} : vector<16xf16>, memref<2048xf16>, vector<2xi32>
+// GFX942-NEXT:   %[[minsi_1:.*]] = arith.minsi %[[c1_i32]], %[[c1_i32]] : i32
+// GFX942-NEXT:   %[[muli_10:.*]] = arith.muli %[[minsi_1]], %[[c64_i32]] : i32
+// GFX942-NEXT:   %[[addi_7:.*]] = arith.addi %[[addi]], %[[muli_10]] : i32
+// GFX942-NEXT:   %[[addi_8:.*]] = arith.addi %[[addi_7]], %[[muli_3]] : i32
+// GFX942-NEXT:   %[[load_2:.*]] = simt.load %[[arg]], %[[addi_8]] {offsets = [0, 1024]} : memref<8192xf16>, i32 -> vector<16xf16>
+// GFX942-NEXT:   simt.sched_barrier
+// GFX942-NEXT:   %[[shuffle:.*]] = vector.shuffle %[[load_1]], %[[load_1]] [0, 4, 8, 12, 16, 20, 24, 28, 1, 5, 9, 13, 17, 21, 25, 29, 2, 6, 10, 14, 18, 22, 26, 30, 3, 7, 11, 15, 19, 23, 27, 31] : vector<32xf16>, vector<32xf16>
+// GFX942-NEXT:   %[[remui_2:.*]] = arith.remui %[[thread]], %[[c2_i32]] : i32
+// GFX942-NEXT:   %[[muli_11:.*]] = arith.muli %[[remui_2]], %[[c4_i32]] : i32
+// GFX942-NEXT:   %[[broadcast_5:.*]] = vector.broadcast %[[muli_11]] : i32 to vector<4xi32>
+// GFX942-NEXT:   %[[addi_9:.*]] = arith.addi %[[broadcast_5]], %[[constant_2]] : vector<4xi32>
+// GFX942-NEXT:   %[[divui_2:.*]] = arith.divui %[[thread]], %[[c2_i32]] : i32
+// GFX942-NEXT:   %[[remui_3:.*]] = arith.remui %[[divui_2]], %[[c2_i32]] : i32
+// GFX942-NEXT:   %[[muli_12:.*]] = arith.muli %[[remui_3]], %[[c5_i32]] : i32
+// GFX942-NEXT:   %[[broadcast_6:.*]] = vector.broadcast %[[muli_12]] : i32 to vector<4xi32>
+// GFX942-NEXT:   %[[xori_2:.*]] = arith.xori %[[addi_9]], %[[broadcast_6]] : vector<4xi32>
 // GFX942-NEXT:   %[[divui_3:.*]] = arith.divui %[[thread]], %[[c4_i32]] : i32
-// GFX942-NEXT:   %[[remui_6:.*]] = arith.remui %[[divui_3]], %[[c2_i32]] : i32
-// GFX942-NEXT:   %[[muli_14:.*]] = arith.muli %[[remui_6]], %[[c4_i32]] : i32
-// GFX942-NEXT:   %[[broadcast_11:.*]] = vector.broadcast %[[muli_14]] : i32 to vector<2xi32>
-// GFX942-NEXT:   %[[xori_6:.*]] = arith.xori %[[addi_8]], %[[broadcast_11]] : vector<2xi32>
-// GFX942-NEXT:   %[[broadcast_12:.*]] = vector.broadcast %[[divui_1]] : i32 to vector<2xi32>
-// GFX942-NEXT:   %[[xori_7:.*]] = arith.xori %[[broadcast_12]], %[[xori_6]] : vector<2xi32>
-// GFX942-NEXT:   %[[remui_7:.*]] = arith.remui %[[divui_3]], %[[c4_i32]] : i32
-// GFX942-NEXT:   %[[muli_15:.*]] = arith.muli %[[remui_7]], %[[c512_i32]] : i32
-// GFX942-NEXT:   %[[muli_16:.*]] = arith.muli %[[remui_5]], %[[c64_i32]] : i32
-// GFX942-NEXT:   %[[muli_17:.*]] = arith.muli %[[xori_7]], %[[broadcast_5]] : vector<2xi32>
-// GFX942-NEXT:   %[[addi_9:.*]] = arith.addi %[[muli_15]], %[[muli_16]] : i32
-// GFX942-NEXT:   %[[broadcast_13:.*]] = vector.broadcast %[[addi_9]] : i32 to vector<2xi32>
-// GFX942-NEXT:   %[[addi_10:.*]] = arith.addi %[[broadcast_13]], %[[muli_17]] : vector<2xi32>
-// GFX942-NEXT:   %[[load_3:.*]] = simt.load %[[scratch_1]], %[[addi_10]] {offsets = [0, 256]} : memref<4096xf16>, vector<2xi32> -> vector<16xf16>
-// GFX942-NEXT:   %[[loop:.*]], %[[loop_1:.*]], %[[loop_2:.*]] = scf.for %[[i:.*]] = %[[c0_i32]] to %[[c2_i32]] step %[[c1_i32]] iter_args(%[[carried:.*]] = %[[broadcast_9]], %[[carried_1:.*]] = %[[load_2]], %[[carried_2:.*]] = %[[load_3]]) -> (vector<8xf32>, vector<8xf16>, vector<16xf16>) : i32 {
-// GFX942-NEXT:     %[[addi_11:.*]] = arith.addi %[[i]], %[[c1_i32]] : i32
-// GFX942-NEXT:     %[[minsi:.*]] = arith.minsi %[[addi_11]], %[[c1_i32]] : i32
-// GFX942-NEXT:     %[[muli_18:.*]] = arith.muli %[[minsi]], %[[c64_i32]] : i32
-// GFX942-NEXT:     %[[addi_12:.*]] = arith.addi %[[addi]], %[[muli_18]] : i32
-// GFX942-NEXT:     %[[addi_13:.*]] = arith.addi %[[addi_12]], %[[muli_2]] : i32
-// GFX942-NEXT:     %[[load_4:.*]] = simt.load %[[arg]], %[[addi_13]] {offsets = [0, 1024]} : memref<8192xf16>, i32 -> vector<16xf16>
-// GFX942-NEXT:     %[[muli_19:.*]] = arith.muli %[[minsi]], %[[c4096_i32]] : i32
-// GFX942-NEXT:     %[[addi_14:.*]] = arith.addi %[[muli_19]], %[[muli_5]] : i32
-// GFX942-NEXT:     %[[addi_15:.*]] = arith.addi %[[addi_14]], %[[muli_6]] : i32
-// GFX942-NEXT:     %[[addi_16:.*]] = arith.addi %[[addi_15]], %[[muli_7]] : i32
-// GFX942-NEXT:     %[[load_5:.*]] = simt.load %[[arg_1]], %[[addi_16]] {offsets = [0, 64, 128, 192, 256, 320, 384, 448]} : memref<8192xf16>, i32 -> vector<32xf16>
-// GFX942-NEXT:     %[[shuffle_1:.*]] = vector.shuffle %[[load_5]], %[[load_5]] [0, 4, 8, 12, 16, 20, 24, 28, 1, 5, 9, 13, 17, 21, 25, 29, 2, 6, 10, 14, 18, 22, 26, 30, 3, 7, 11, 15, 19, 23, 27, 31] : vector<32xf16>, vector<32xf16>
-// GFX942-NEXT:     %[[addi_17:.*]] = arith.addi %[[divui_1]], %[[c4_i32]] : i32
-// GFX942-NEXT:     %[[xori_8:.*]] = arith.xori %[[addi_17]], %[[xori_4]] : i32
-// GFX942-NEXT:     %[[muli_20:.*]] = arith.muli %[[i]], %[[c1024_i32]] : i32
-// GFX942-NEXT:     %[[muli_21:.*]] = arith.muli %[[xori_8]], %[[c8_i32]] : i32
-// GFX942-NEXT:     %[[addi_18:.*]] = arith.addi %[[muli_20]], %[[muli_12]] : i32
-// GFX942-NEXT:     %[[addi_19:.*]] = arith.addi %[[addi_18]], %[[muli_21]] : i32
-// GFX942-NEXT:     %[[load_6:.*]] = simt.load %[[scratch]], %[[addi_19]] {offsets = [0]} : memref<2048xf16>, i32 -> vector<8xf16>
-// GFX942-NEXT:     %[[broadcast_14:.*]] = vector.broadcast %[[addi_17]] : i32 to vector<2xi32>
-// GFX942-NEXT:     %[[xori_9:.*]] = arith.xori %[[broadcast_14]], %[[xori_6]] : vector<2xi32>
-// GFX942-NEXT:     %[[muli_22:.*]] = arith.muli %[[i]], %[[c2048_i32]] : i32
-// GFX942-NEXT:     %[[muli_23:.*]] = arith.muli %[[xori_9]], %[[broadcast_5]] : vector<2xi32>
-// GFX942-NEXT:     %[[addi_20:.*]] = arith.addi %[[muli_22]], %[[muli_15]] : i32
-// GFX942-NEXT:     %[[addi_21:.*]] = arith.addi %[[addi_20]], %[[muli_16]] : i32
-// GFX942-NEXT:     %[[broadcast_15:.*]] = vector.broadcast %[[addi_21]] : i32 to vector<2xi32>
-// GFX942-NEXT:     %[[addi_22:.*]] = arith.addi %[[broadcast_15]], %[[muli_23]] : vector<2xi32>
-// GFX942-NEXT:     %[[load_7:.*]] = simt.load %[[scratch_1]], %[[addi_22]] {offsets = [0, 256]} : memref<4096xf16>, vector<2xi32> -> vector<16xf16>
-// GFX942-NEXT:     %[[shuffle_2:.*]] = vector.shuffle %[[carried_1]], %[[carried_1]] [0, 1, 2, 3] : vector<8xf16>, vector<8xf16>
-// GFX942-NEXT:     %[[shuffle_3:.*]] = vector.shuffle %[[carried_2]], %[[carried_2]] [0, 1, 2, 3, 8, 9, 10, 11] : vector<16xf16>, vector<16xf16>
-// GFX942-NEXT:     %[[mma:.*]] = simt.mma %[[shuffle_3]], %[[shuffle_2]], %[[carried]] {instruction = "mfma.f32.16x16x16f16"} : vector<8xf16>, vector<4xf16>, vector<8xf32> -> vector<8xf32>
-// GFX942-NEXT:     %[[shuffle_4:.*]] = vector.shuffle %[[carried_1]], %[[carried_1]] [4, 5, 6, 7] : vector<8xf16>, vector<8xf16>
-// GFX942-NEXT:     %[[shuffle_5:.*]] = vector.shuffle %[[carried_2]], %[[carried_2]] [4, 5, 6, 7, 12, 13, 14, 15] : vector<16xf16>, vector<16xf16>
-// GFX942-NEXT:     %[[mma_1:.*]] = simt.mma %[[shuffle_5]], %[[shuffle_4]], %[[mma]] {instruction = "mfma.f32.16x16x16f16"} : vector<8xf16>, vector<4xf16>, vector<8xf32> -> vector<8xf32>
-// GFX942-NEXT:     %[[remui_8:.*]] = arith.remui %[[addi_11]], %[[c2_i32]] : i32
-// GFX942-NEXT:     %[[muli_24:.*]] = arith.muli %[[remui_8]], %[[c1024_i32]] : i32
-// GFX942-NEXT:     %[[addi_23:.*]] = arith.addi %[[muli_24]], %[[muli_8]] : i32
-// GFX942-NEXT:     %[[broadcast_16:.*]] = vector.broadcast %[[addi_23]] : i32 to vector<2xi32>
-// GFX942-NEXT:     %[[addi_24:.*]] = arith.addi %[[broadcast_16]], %[[muli_9]] : vector<2xi32>
-// GFX942-NEXT:     simt.store %[[load_4]], %[[scratch]], %[[addi_24]] {offsets = [0, 512]} : vector<16xf16>, memref<2048xf16>, vector<2xi32>
-// GFX942-NEXT:     %[[muli_25:.*]] = arith.muli %[[remui_8]], %[[c2048_i32]] : i32
-// GFX942-NEXT:     %[[addi_25:.*]] = arith.addi %[[muli_25]], %[[muli_10]] : i32
-// GFX942-NEXT:     %[[broadcast_17:.*]] = vector.broadcast %[[addi_25]] : i32 to vector<4xi32>
-// GFX942-NEXT:     %[[addi_26:.*]] = arith.addi %[[broadcast_17]], %[[muli_11]] : vector<4xi32>
-// GFX942-NEXT:     simt.store %[[shuffle_1]], %[[scratch_1]], %[[addi_26]] {offsets = [0, 64, 128, 192]} : vector<32xf16>, memref<4096xf16>, vector<4xi32>
-// GFX942-NEXT:     simt.barrier %[[c0_i32]] {threads = 64} : i32
-// GFX942-NEXT:     %[[addi_27:.*]] = arith.addi %[[muli_24]], %[[muli_12]] : i32
-// GFX942-NEXT:     %[[addi_28:.*]] = arith.addi %[[addi_27]], %[[muli_13]] : i32
-// GFX942-NEXT:     %[[load_8:.*]] = simt.load %[[scratch]], %[[addi_28]] {offsets = [0]} : memref<2048xf16>, i32 -> vector<8xf16>
-// GFX942-NEXT:     %[[addi_29:.*]] = arith.addi %[[muli_25]], %[[muli_15]] : i32
-// GFX942-NEXT:     %[[addi_30:.*]] = arith.addi %[[addi_29]], %[[muli_16]] : i32
-// GFX942-NEXT:     %[[broadcast_18:.*]] = vector.broadcast %[[addi_30]] : i32 to vector<2xi32>
-// GFX942-NEXT:     %[[addi_31:.*]] = arith.addi %[[broadcast_18]], %[[muli_17]] : vector<2xi32>
-// GFX942-NEXT:     %[[load_9:.*]] = simt.load %[[scratch_1]], %[[addi_31]] {offsets = [0, 256]} : memref<4096xf16>, vector<2xi32> -> vector<16xf16>
+// GFX942-NEXT:   %[[remui_4:.*]] = arith.remui %[[divui_3]], %[[c2_i32]] : i32
+// GFX942-NEXT:   %[[muli_13:.*]] = arith.muli %[[remui_4]], %[[c2_i32]] : i32
+// GFX942-NEXT:   %[[broadcast_7:.*]] = vector.broadcast %[[muli_13]] : i32 to vector<4xi32>
+// GFX942-NEXT:   %[[xori_3:.*]] = arith.xori %[[xori_2]], %[[broadcast_7]] : vector<4xi32>
+// GFX942-NEXT:   %[[broadcast_8:.*]] = vector.broadcast %[[divui]] : i32 to vector<4xi32>
+// GFX942-NEXT:   %[[xori_4:.*]] = arith.xori %[[broadcast_8]], %[[xori_3]] : vector<4xi32>
+// GFX942-NEXT:   %[[muli_14:.*]] = arith.muli %[[remui_1]], %[[c256_i32]] : i32
+// GFX942-NEXT:   %[[broadcast_9:.*]] = vector.broadcast %[[c8_i32]] : i32 to vector<4xi32>
+// GFX942-NEXT:   %[[muli_15:.*]] = arith.muli %[[xori_4]], %[[broadcast_9]] : vector<4xi32>
+// GFX942-NEXT:   %[[broadcast_10:.*]] = vector.broadcast %[[muli_14]] : i32 to vector<4xi32>
+// GFX942-NEXT:   %[[addi_10:.*]] = arith.addi %[[broadcast_10]], %[[muli_15]] : vector<4xi32>
+// GFX942-NEXT:   simt.store %[[shuffle]], %[[scratch_1]], %[[addi_10]] {offsets = [0, 64, 128, 192]} : vector<32xf16>, memref<4096xf16>, vector<4xi32>
+// GFX942-NEXT:   %[[muli_16:.*]] = arith.muli %[[minsi_1]], %[[c4096_i32]] : i32
+// GFX942-NEXT:   %[[addi_11:.*]] = arith.addi %[[muli_16]], %[[muli_5]] : i32
+// GFX942-NEXT:   %[[addi_12:.*]] = arith.addi %[[addi_11]], %[[muli_6]] : i32
+// GFX942-NEXT:   %[[addi_13:.*]] = arith.addi %[[addi_12]], %[[muli_7]] : i32
+// GFX942-NEXT:   %[[load_3:.*]] = simt.load %[[arg_1]], %[[addi_13]] {offsets = [0, 64, 128, 192, 256, 320, 384, 448]} : memref<8192xf16>, i32 -> vector<32xf16>
+// GFX942-NEXT:   simt.sched_barrier
+// GFX942-NEXT:   simt.barrier %[[c0_i32]] {shared_only, threads = 64} : i32
+// GFX942-NEXT:   %[[remui_5:.*]] = arith.remui %[[divui]], %[[c2_i32]] : i32
+// GFX942-NEXT:   %[[muli_17:.*]] = arith.muli %[[remui_5]], %[[c5_i32]] : i32
+// GFX942-NEXT:   %[[xori_5:.*]] = arith.xori %[[remui_1]], %[[muli_17]] : i32
+// GFX942-NEXT:   %[[divui_4:.*]] = arith.divui %[[thread]], %[[c16_i32]] : i32
+// GFX942-NEXT:   %[[xori_6:.*]] = arith.xori %[[divui_4]], %[[xori_5]] : i32
+// GFX942-NEXT:   %[[remui_6:.*]] = arith.remui %[[thread]], %[[c16_i32]] : i32
+// GFX942-NEXT:   %[[muli_18:.*]] = arith.muli %[[remui_6]], %[[c64_i32]] : i32
+// GFX942-NEXT:   %[[muli_19:.*]] = arith.muli %[[xori_6]], %[[c8_i32]] : i32
+// GFX942-NEXT:   %[[addi_14:.*]] = arith.addi %[[muli_18]], %[[muli_19]] : i32
+// GFX942-NEXT:   %[[load_4:.*]] = simt.load %[[scratch]], %[[addi_14]] {offsets = [0]} : memref<2048xf16>, i32 -> vector<8xf16>
+// GFX942-NEXT:   %[[remui_7:.*]] = arith.remui %[[thread]], %[[c4_i32]] : i32
+// GFX942-NEXT:   %[[broadcast_11:.*]] = vector.broadcast %[[remui_7]] : i32 to vector<2xi32>
+// GFX942-NEXT:   %[[addi_15:.*]] = arith.addi %[[broadcast_11]], %[[constant_3]] : vector<2xi32>
+// GFX942-NEXT:   %[[muli_20:.*]] = arith.muli %[[remui_4]], %[[c5_i32]] : i32
+// GFX942-NEXT:   %[[broadcast_12:.*]] = vector.broadcast %[[muli_20]] : i32 to vector<2xi32>
+// GFX942-NEXT:   %[[xori_7:.*]] = arith.xori %[[addi_15]], %[[broadcast_12]] : vector<2xi32>
+// GFX942-NEXT:   %[[muli_21:.*]] = arith.muli %[[remui_5]], %[[c2_i32]] : i32
+// GFX942-NEXT:   %[[broadcast_13:.*]] = vector.broadcast %[[muli_21]] : i32 to vector<2xi32>
+// GFX942-NEXT:   %[[xori_8:.*]] = arith.xori %[[xori_7]], %[[broadcast_13]] : vector<2xi32>
+// GFX942-NEXT:   %[[broadcast_14:.*]] = vector.broadcast %[[divui_4]] : i32 to vector<2xi32>
+// GFX942-NEXT:   %[[xori_9:.*]] = arith.xori %[[broadcast_14]], %[[xori_8]] : vector<2xi32>
+// GFX942-NEXT:   %[[remui_8:.*]] = arith.remui %[[divui_3]], %[[c4_i32]] : i32
+// GFX942-NEXT:   %[[muli_22:.*]] = arith.muli %[[remui_8]], %[[c512_i32]] : i32
+// GFX942-NEXT:   %[[muli_23:.*]] = arith.muli %[[remui_7]], %[[c64_i32]] : i32
+// GFX942-NEXT:   %[[muli_24:.*]] = arith.muli %[[xori_9]], %[[broadcast_3]] : vector<2xi32>
+// GFX942-NEXT:   %[[addi_16:.*]] = arith.addi %[[muli_22]], %[[muli_23]] : i32
+// GFX942-NEXT:   %[[broadcast_15:.*]] = vector.broadcast %[[addi_16]] : i32 to vector<2xi32>
+// GFX942-NEXT:   %[[addi_17:.*]] = arith.addi %[[broadcast_15]], %[[muli_24]] : vector<2xi32>
+// GFX942-NEXT:   %[[load_5:.*]] = simt.load %[[scratch_1]], %[[addi_17]] {offsets = [0, 256]} : memref<4096xf16>, vector<2xi32> -> vector<16xf16>
+// GFX942-NEXT:   %[[loop:.*]], %[[loop_1:.*]], %[[loop_2:.*]], %[[loop_3:.*]], %[[loop_4:.*]] = scf.for %[[i:.*]] = %[[c0_i32]] to %[[c2_i32]] step %[[c1_i32]] iter_args(%[[carried:.*]] = %[[broadcast]], %[[carried_1:.*]] = %[[load_4]], %[[carried_2:.*]] = %[[load_5]], %[[carried_3:.*]] = %[[load_2]], %[[carried_4:.*]] = %[[load_3]]) -> (vector<8xf32>, vector<8xf16>, vector<16xf16>, vector<16xf16>, vector<32xf16>) : i32 {
+// GFX942-NEXT:     %[[addi_18:.*]] = arith.addi %[[divui_4]], %[[c4_i32]] : i32
+// GFX942-NEXT:     %[[xori_10:.*]] = arith.xori %[[addi_18]], %[[xori_5]] : i32
+// GFX942-NEXT:     %[[muli_25:.*]] = arith.muli %[[i]], %[[c1024_i32]] : i32
+// GFX942-NEXT:     %[[muli_26:.*]] = arith.muli %[[xori_10]], %[[c8_i32]] : i32
+// GFX942-NEXT:     %[[addi_19:.*]] = arith.addi %[[muli_25]], %[[muli_18]] : i32
+// GFX942-NEXT:     %[[addi_20:.*]] = arith.addi %[[addi_19]], %[[muli_26]] : i32
+// GFX942-NEXT:     %[[load_6:.*]] = simt.load %[[scratch]], %[[addi_20]] {offsets = [0]} : memref<2048xf16>, i32 -> vector<8xf16>
+// GFX942-NEXT:     %[[broadcast_16:.*]] = vector.broadcast %[[addi_18]] : i32 to vector<2xi32>
+// GFX942-NEXT:     %[[xori_11:.*]] = arith.xori %[[broadcast_16]], %[[xori_8]] : vector<2xi32>
+// GFX942-NEXT:     %[[muli_27:.*]] = arith.muli %[[i]], %[[c2048_i32]] : i32
+// GFX942-NEXT:     %[[muli_28:.*]] = arith.muli %[[xori_11]], %[[broadcast_3]] : vector<2xi32>
+// GFX942-NEXT:     %[[addi_21:.*]] = arith.addi %[[muli_27]], %[[muli_22]] : i32
+// GFX942-NEXT:     %[[addi_22:.*]] = arith.addi %[[addi_21]], %[[muli_23]] : i32
+// GFX942-NEXT:     %[[broadcast_17:.*]] = vector.broadcast %[[addi_22]] : i32 to vector<2xi32>
+// GFX942-NEXT:     %[[addi_23:.*]] = arith.addi %[[broadcast_17]], %[[muli_28]] : vector<2xi32>
+// GFX942-NEXT:     %[[load_7:.*]] = simt.load %[[scratch_1]], %[[addi_23]] {offsets = [0, 256]} : memref<4096xf16>, vector<2xi32> -> vector<16xf16>
+// GFX942-NEXT:     %[[addi_24:.*]] = arith.addi %[[i]], %[[c1_i32]] : i32
+// GFX942-NEXT:     %[[remui_9:.*]] = arith.remui %[[addi_24]], %[[c2_i32]] : i32
+// GFX942-NEXT:     %[[muli_29:.*]] = arith.muli %[[remui_9]], %[[c1024_i32]] : i32
+// GFX942-NEXT:     %[[addi_25:.*]] = arith.addi %[[muli_29]], %[[muli_8]] : i32
+// GFX942-NEXT:     %[[broadcast_18:.*]] = vector.broadcast %[[addi_25]] : i32 to vector<2xi32>
+// GFX942-NEXT:     %[[addi_26:.*]] = arith.addi %[[broadcast_18]], %[[muli_9]] : vector<2xi32>
+// GFX942-NEXT:     simt.store %[[carried_3]], %[[scratch]], %[[addi_26]] {offsets = [0, 512]} : vector<16xf16>, memref<2048xf16>, vector<2xi32>
+// GFX942-NEXT:     %[[addi_27:.*]] = arith.addi %[[i]], %[[c2_i32]] : i32
+// GFX942-NEXT:     %[[minsi_2:.*]] = arith.minsi %[[addi_27]], %[[c1_i32]] : i32
+// GFX942-NEXT:     %[[muli_30:.*]] = arith.muli %[[minsi_2]], %[[c64_i32]] : i32
+// GFX942-NEXT:     %[[addi_28:.*]] = arith.addi %[[addi]], %[[muli_30]] : i32
+// GFX942-NEXT:     %[[addi_29:.*]] = arith.addi %[[addi_28]], %[[muli_3]] : i32
+// GFX942-NEXT:     %[[load_8:.*]] = simt.load %[[arg]], %[[addi_29]] {offsets = [0, 1024]} : memref<8192xf16>, i32 -> vector<16xf16>
+// GFX942-NEXT:     %[[shuffle_1:.*]] = vector.shuffle %[[carried_1]], %[[carried_1]] [0, 1, 2, 3] : vector<8xf16>, vector<8xf16>
+// GFX942-NEXT:     %[[shuffle_2:.*]] = vector.shuffle %[[carried_2]], %[[carried_2]] [0, 1, 2, 3, 8, 9, 10, 11] : vector<16xf16>, vector<16xf16>
+// GFX942-NEXT:     %[[mma:.*]] = simt.mma %[[shuffle_2]], %[[shuffle_1]], %[[carried]] {instruction = "mfma.f32.16x16x16f16"} : vector<8xf16>, vector<4xf16>, vector<8xf32> -> vector<8xf32>
+// GFX942-NEXT:     %[[shuffle_3:.*]] = vector.shuffle %[[carried_1]], %[[carried_1]] [4, 5, 6, 7] : vector<8xf16>, vector<8xf16>
+// GFX942-NEXT:     %[[shuffle_4:.*]] = vector.shuffle %[[carried_2]], %[[carried_2]] [4, 5, 6, 7, 12, 13, 14, 15] : vector<16xf16>, vector<16xf16>
+// GFX942-NEXT:     %[[mma_1:.*]] = simt.mma %[[shuffle_4]], %[[shuffle_3]], %[[mma]] {instruction = "mfma.f32.16x16x16f16"} : vector<8xf16>, vector<4xf16>, vector<8xf32> -> vector<8xf32>
+// GFX942-NEXT:     simt.sched_barrier {interleave}
+// GFX942-NEXT:     %[[shuffle_5:.*]] = vector.shuffle %[[carried_4]], %[[carried_4]] [0, 4, 8, 12, 16, 20, 24, 28, 1, 5, 9, 13, 17, 21, 25, 29, 2, 6, 10, 14, 18, 22, 26, 30, 3, 7, 11, 15, 19, 23, 27, 31] : vector<32xf16>, vector<32xf16>
+// GFX942-NEXT:     %[[muli_31:.*]] = arith.muli %[[remui_9]], %[[c2048_i32]] : i32
+// GFX942-NEXT:     %[[addi_30:.*]] = arith.addi %[[muli_31]], %[[muli_14]] : i32
+// GFX942-NEXT:     %[[broadcast_19:.*]] = vector.broadcast %[[addi_30]] : i32 to vector<4xi32>
+// GFX942-NEXT:     %[[addi_31:.*]] = arith.addi %[[broadcast_19]], %[[muli_15]] : vector<4xi32>
+// GFX942-NEXT:     simt.store %[[shuffle_5]], %[[scratch_1]], %[[addi_31]] {offsets = [0, 64, 128, 192]} : vector<32xf16>, memref<4096xf16>, vector<4xi32>
+// GFX942-NEXT:     %[[muli_32:.*]] = arith.muli %[[minsi_2]], %[[c4096_i32]] : i32
+// GFX942-NEXT:     %[[addi_32:.*]] = arith.addi %[[muli_32]], %[[muli_5]] : i32
+// GFX942-NEXT:     %[[addi_33:.*]] = arith.addi %[[addi_32]], %[[muli_6]] : i32
+// GFX942-NEXT:     %[[addi_34:.*]] = arith.addi %[[addi_33]], %[[muli_7]] : i32
+// GFX942-NEXT:     %[[load_9:.*]] = simt.load %[[arg_1]], %[[addi_34]] {offsets = [0, 64, 128, 192, 256, 320, 384, 448]} : memref<8192xf16>, i32 -> vector<32xf16>
+// GFX942-NEXT:     simt.sched_barrier
+// GFX942-NEXT:     simt.barrier %[[c0_i32]] {shared_only, threads = 64} : i32
+// GFX942-NEXT:     %[[addi_35:.*]] = arith.addi %[[muli_29]], %[[muli_18]] : i32
+// GFX942-NEXT:     %[[addi_36:.*]] = arith.addi %[[addi_35]], %[[muli_19]] : i32
+// GFX942-NEXT:     %[[load_10:.*]] = simt.load %[[scratch]], %[[addi_36]] {offsets = [0]} : memref<2048xf16>, i32 -> vector<8xf16>
+// GFX942-NEXT:     %[[addi_37:.*]] = arith.addi %[[muli_31]], %[[muli_22]] : i32
+// GFX942-NEXT:     %[[addi_38:.*]] = arith.addi %[[addi_37]], %[[muli_23]] : i32
+// GFX942-NEXT:     %[[broadcast_20:.*]] = vector.broadcast %[[addi_38]] : i32 to vector<2xi32>
+// GFX942-NEXT:     %[[addi_39:.*]] = arith.addi %[[broadcast_20]], %[[muli_24]] : vector<2xi32>
+// GFX942-NEXT:     %[[load_11:.*]] = simt.load %[[scratch_1]], %[[addi_39]] {offsets = [0, 256]} : memref<4096xf16>, vector<2xi32> -> vector<16xf16>
 // GFX942-NEXT:     %[[shuffle_6:.*]] = vector.shuffle %[[load_6]], %[[load_6]] [0, 1, 2, 3] : vector<8xf16>, vector<8xf16>
 // GFX942-NEXT:     %[[shuffle_7:.*]] = vector.shuffle %[[load_7]], %[[load_7]] [0, 1, 2, 3, 8, 9, 10, 11] : vector<16xf16>, vector<16xf16>
 // GFX942-NEXT:     %[[mma_2:.*]] = simt.mma %[[shuffle_7]], %[[shuffle_6]], %[[mma_1]] {instruction = "mfma.f32.16x16x16f16"} : vector<8xf16>, vector<4xf16>, vector<8xf32> -> vector<8xf32>
 // GFX942-NEXT:     %[[shuffle_8:.*]] = vector.shuffle %[[load_6]], %[[load_6]] [4, 5, 6, 7] : vector<8xf16>, vector<8xf16>
 // GFX942-NEXT:     %[[shuffle_9:.*]] = vector.shuffle %[[load_7]], %[[load_7]] [4, 5, 6, 7, 12, 13, 14, 15] : vector<16xf16>, vector<16xf16>
 // GFX942-NEXT:     %[[mma_3:.*]] = simt.mma %[[shuffle_9]], %[[shuffle_8]], %[[mma_2]] {instruction = "mfma.f32.16x16x16f16"} : vector<8xf16>, vector<4xf16>, vector<8xf32> -> vector<8xf32>
-// GFX942-NEXT:     scf.yield %[[mma_3]], %[[load_8]], %[[load_9]] : vector<8xf32>, vector<8xf16>, vector<16xf16>
+// GFX942-NEXT:     simt.sched_barrier {interleave}
+// GFX942-NEXT:     scf.yield %[[mma_3]], %[[load_10]], %[[load_11]], %[[load_8]], %[[load_9]] : vector<8xf32>, vector<8xf16>, vector<16xf16>, vector<16xf16>, vector<32xf16>
 // GFX942-NEXT:   }
-// GFX942-NEXT:   %[[truncf:.*]] = arith.truncf %[[loop]] : vector<8xf32> to vector<8xf16>
-// GFX942-NEXT:   %[[muli_26:.*]] = arith.muli %[[remui_1]], %[[c1024_i32]] : i32
-// GFX942-NEXT:   %[[muli_27:.*]] = arith.muli %[[divui_1]], %[[c8_i32]] : i32
-// GFX942-NEXT:   %[[addi_32:.*]] = arith.addi %[[muli_26]], %[[muli_12]] : i32
-// GFX942-NEXT:   %[[addi_33:.*]] = arith.addi %[[addi_32]], %[[muli_6]] : i32
-// GFX942-NEXT:   %[[addi_34:.*]] = arith.addi %[[addi_33]], %[[muli_27]] : i32
-// GFX942-NEXT:   simt.store %[[truncf]], %[[arg_2]], %[[addi_34]] {offsets = [0]} : vector<8xf16>, memref<4096xf16>, i32
+// GFX942-NEXT:   %[[shuffle_10:.*]] = vector.shuffle %[[loop]], %[[loop]] [0, 1, 2, 3, 4, 5, 6, 7] : vector<8xf32>, vector<8xf32>
+// GFX942-NEXT:   simt.sched_barrier
+// GFX942-NEXT:   %[[truncf:.*]] = arith.truncf %[[shuffle_10]] : vector<8xf32> to vector<8xf16>
+// GFX942-NEXT:   %[[muli_33:.*]] = arith.muli %[[remui]], %[[c1024_i32]] : i32
+// GFX942-NEXT:   %[[muli_34:.*]] = arith.muli %[[divui_4]], %[[c8_i32]] : i32
+// GFX942-NEXT:   %[[addi_40:.*]] = arith.addi %[[muli_33]], %[[muli_18]] : i32
+// GFX942-NEXT:   %[[addi_41:.*]] = arith.addi %[[addi_40]], %[[muli_6]] : i32
+// GFX942-NEXT:   %[[addi_42:.*]] = arith.addi %[[addi_41]], %[[muli_34]] : i32
+// GFX942-NEXT:   simt.store %[[truncf]], %[[arg_2]], %[[addi_42]] {offsets = [0]} : vector<8xf16>, memref<4096xf16>, i32
 // GFX942-NEXT:   func.return
 // GFX942-NEXT: }
 // GFX942-NEXT: func.func @dot(%a: !migraphx.shaped<64x128xf16, 128x1>, %b: !migraphx.shaped<128x64xf16, 64x1>) -> !migraphx.shaped<64x64xf16, 64x1> attributes {mixr.target = "gfx942"} {

@@ -14,6 +14,7 @@ from mixr.schedules.gpu.common.lengths import bound_within, count_typical, is_wi
 from mixr.schedules.gpu.common.mma import Fma, Mma
 from mixr.schedules.gpu.common.online_softmax import may_rescale_lazily
 from mixr.schedules.gpu.common.operands import TiledOperand
+from mixr.schedules.gpu.multistage.occupancy import list_warp_counts
 from mixr.schedules.gpu.multistage.pipeline import (
     MAX_THREADS,
     count_stage_bytes,
@@ -163,11 +164,13 @@ def list_tilings(spec: Attention, gpu: Gpu) -> Iterator[MultistageAttentionTilin
     all_keys = round_up(count_typical(spec.seq_kv), granule)
     all_columns = round_up(count_typical(spec.head_dim_v), pv_mma.find_n_granule(value))
 
-    is_pinned = gpu.pins_order and isinstance(qk_mma, WarpMma)
+    warp_counts = [n for n in (8, 4) if n * gpu.warp_size <= MAX_THREADS]
+    if gpu.pins_order and isinstance(qk_mma, WarpMma):
+        warp_counts = [n for n in list_warp_counts(gpu) if n >= 4]
 
     for block_d, warps, warp_m, block_n, block_dv in itertools.product(
         dict.fromkeys(block_ds),
-        [n for n in (8, 4) if is_pinned or n * gpu.warp_size <= MAX_THREADS],
+        warp_counts,
         (32, 16),
         dict.fromkeys(min(all_keys, round_up(n, granule)) for n in (128, 64, 48, 32, 16)),
         dict.fromkeys(min(all_columns, n) for n in (256, 128, 64, 32)),

@@ -10,18 +10,16 @@ WAVES = 8
 """This many waves are two for each of a multiprocessor's four SIMDs."""
 
 
-def count_blocks_for_two_waves(gpu: Gpu, threads: int, registers: int, shared_bytes: int) -> int:
-    """Return how many blocks give each SIMD two waves, or 0 if so many do not fit together."""
-    blocks = ceil_div(WAVES * gpu.warp_size, threads)
-    fits = blocks * shared_bytes <= gpu.shared_bytes_per_block
-    return blocks if fits and blocks * threads * registers <= gpu.registers_per_block else 0
+def list_warp_counts(gpu: Gpu) -> list[int]:
+    """Return how many waves a block may have. Two on a SIMD would halve a split register file."""
+    return [4, 2, 1] if gpu.has_split_registers else [WAVES, 4, 2, 1]
 
 
 def ask_for_two_waves(kernel: ScheduledKernel, gpu: Gpu, registers: int) -> ScheduledKernel:
     """Limit a kernel's registers to those that leave room for two waves, if it needs no more."""
-    if not gpu.pins_order:
-        return kernel
-    blocks = count_blocks_for_two_waves(
-        gpu, kernel.threads, registers, kernel.builder.scratch_bytes
-    )
-    return replace(kernel, min_blocks=blocks)
+    blocks = ceil_div(WAVES * gpu.warp_size, kernel.threads)
+    fits_lds = blocks * kernel.builder.scratch_bytes <= gpu.shared_bytes_per_block
+    fits_registers = blocks * kernel.threads * registers <= gpu.registers_per_block
+    if gpu.pins_order and fits_lds and fits_registers and not gpu.has_split_registers:
+        return replace(kernel, min_blocks=blocks)
+    return kernel

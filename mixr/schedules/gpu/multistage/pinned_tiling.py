@@ -19,6 +19,7 @@ from mixr.schedules.gpu.multistage.gemm_tiling import (
     count_steps,
     list_block_sizes,
 )
+from mixr.schedules.gpu.multistage.occupancy import list_warp_counts
 from mixr.schedules.gpu.multistage.pipeline import (
     can_load_directly,
     count_staging_registers,
@@ -95,7 +96,7 @@ def list_tilings(spec: Contract, gpu: Gpu, is_usual_depth: bool) -> Iterator[Pin
     least_stages, most_stages = 2 if any(direct) else 1, 4 if all(direct) else 2
 
     for block_m, block_n, warps in itertools.product(
-        list_block_sizes(lhs), list_block_sizes(rhs), (8, 4, 2, 1)
+        list_block_sizes(lhs), list_block_sizes(rhs), list_warp_counts(gpu)
     ):
         if not (warp_grid := choose_warp_grid(block_m, block_n, warps, mma.find_n_granule(rhs))):
             continue
