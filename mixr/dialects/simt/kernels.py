@@ -36,7 +36,7 @@ TARGET = "mixr.target"
 THREADS = "simt.threads"
 SCRATCH_BYTES = "simt.scratch_bytes"
 MIN_BLOCKS = "simt.min_blocks"
-"""A multiprocessor need hold only so many blocks, so their threads may take the rest of its registers."""
+"""A multiprocessor must hold so many blocks and no more, so their threads share its registers."""
 FACTS = {name: f"simt.{name}" for name in ("config", "operations", "bytes", "unit", "joins")}
 """The attributes that only reports use: a kernel's schedule, the least work that it must do, and how
 many further kernel ops it joins."""

@@ -27,7 +27,7 @@ class ScheduledKernel:
     work_fraction: float = 1.0
     """A mask leaves this fraction of the spec's arithmetic to do."""
     min_blocks: int = 0
-    """A multiprocessor need hold only so many blocks. With 0, the assembler decides."""
+    """A multiprocessor must hold so many blocks, and need hold no more. With 0, the assembler decides."""
     init_kernels: Sequence[ScheduledKernel] = ()
     """These kernels run once, before the first call. They fill buffers of `host_ops` from constants."""
     earlier_kernels: Sequence[ScheduledKernel] = ()

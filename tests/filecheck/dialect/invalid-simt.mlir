@@ -728,3 +728,32 @@ func.func @f(%v: vector<4xi32>, %m: vector<2xi1>) {
   %0 = arith.select %m, %v, %v : vector<2xi1>, vector<4xi32>
   return
 }
+
+// -----
+
+// CHECK: error: simt.direct_load_wait does not exist on gfx942
+func.func private @k() attributes {mixr.target = "gfx942", simt.threads = 64, simt.scratch_bytes = 0} {
+  // expected-error @+1
+  simt.direct_load_wait {pending = 0}
+  return
+}
+
+// -----
+
+// CHECK: error: simt.direct_load needs a buffer of less than 2 GiB
+func.func @f(%x: memref<1073741824xf16>, %i: i32) {
+  %tile = simt.scratch {offset = 0} -> memref<512xf16>
+  // expected-error @+1
+  simt.direct_load %tile, %i, %x, %i {offsets = [0], tile_offsets = [0]} : memref<512xf16>, i32, memref<1073741824xf16>, i32
+  return
+}
+
+// -----
+
+// CHECK: error: simt.load_transposed gives 4 elements of 16 bits, not vector<4xf32>
+func.func @f(%i: i32) {
+  %tile = simt.scratch {offset = 0} -> memref<512xf32>
+  // expected-error @+1
+  %x = simt.load_transposed %tile, %i {offsets = [0]} : memref<512xf32>, i32 -> vector<4xf32>
+  return
+}
