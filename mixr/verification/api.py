@@ -47,6 +47,25 @@ class Report:
     def __repr__(self) -> str:
         return "\n".join(map(escape_unprintable, self._findings.format_lines()))
 
+    @property
+    def inputs(self) -> dict[str, Array]:
+        """The report is about these inputs: those that failed, or else the first."""
+        found = self._require_one_run()
+        pairs = zip(plan_of(found.subject.program).arguments, found.run.arguments)
+        return {tensor.name: x.view(tensor.dtype.numpy) for tensor, x in pairs}
+
+    @property
+    def reference(self) -> dict[str, Array]:
+        """The reference gives these results for `inputs`."""
+        found = self._require_one_run()
+        pairs = zip(plan_of(found.subject.program).results, found.run.full_references)
+        return {tensor.name: x.view(tensor.dtype.numpy) for tensor, x in pairs}
+
+    def _require_one_run(self) -> Findings:
+        if isinstance(self._findings, StagedFindings):
+            raise Error("a function with control flow is checked in stages, each on its own inputs")
+        return self._findings
+
     def as_dict(self) -> dict[str, Any]:
         """Return what `mixr verify --json` prints for one function."""
         return self._findings.as_dict()

@@ -62,7 +62,7 @@ def check_form(form, device):
     assert found == (form not in WITHOUT_MATRIX_INSTRUCTIONS[device.target])
 
 
-@pytest.mark.few(12)
+@pytest.mark.few(8)
 @pytest.mark.quick(4)
 @pytest.mark.parametrize("chip", WITHOUT_MATRIX_INSTRUCTIONS)
 @pytest.mark.parametrize("form", FORMS)

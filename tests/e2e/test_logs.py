@@ -73,8 +73,9 @@ def unwrap(module):
         (DOT.replace("    return", "[W] slow {\n    return") + "done\n", [[1]]),
         (f"a.mlir:2:3: error: no\n{DOT.splitlines()[1]}\n  ^\n{ADD}", [[4]]),
         (f"x\n!t = f32\n{DOT.replace('xf32', 'xf16')}#loc = loc(unknown)\n{ADD}", [[3], [10]]),
+        (f"Loading module {{x}}\nthe module {{ is odd\n{DOT}", [[3]]),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_each_distinct_module_is_found_at_its_lines(text, lines):
     modules = read_log(text, "t.log").modules
@@ -128,5 +129,7 @@ def test_every_action_takes_one_module_by_its_line():
 
 
 def test_a_log_with_nothing_to_check_does_not_pass():
-    outcome = run("mixr verify - --target cpu", TUNED)
-    assert outcome.status == 1 and "no module of the migraphx dialect" in outcome.err
+    for text in TUNED, "Compiling ...\n":
+        Path("t.log").write_text(text)
+        outcome = run("mixr verify t.log --target cpu")
+        assert outcome.status == 1 and "no module of the migraphx dialect" in outcome.err

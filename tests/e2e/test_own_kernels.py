@@ -57,6 +57,19 @@ def test_a_kernel_is_judged_in_place_of_the_program(kernel, verdict, words):
     assert report.verdict == verdict and words in str(report), report
 
 
+def test_the_report_has_the_draw_that_failed():
+    seen = []
+
+    def fail_later(a, b):
+        seen.append(a)
+        return a @ b * len(seen)
+
+    report = mixr.verify(make_product(), target="cpu", kernel=fail_later)
+    assert "fails on draw 2" in str(report) and (report.inputs["arg0"] == seen[1]).all()
+    product = np.matmul(*report.inputs.values(), dtype="f8")
+    np.testing.assert_allclose(report.reference["output0"], product, rtol=1e-6)
+
+
 def test_swapped_arguments_are_found_and_the_chip_need_not_be_here():
     g = Graph()
     text = g.text(g.sub(g.argument((8, 8)), g.argument((8, 8))))

@@ -13,7 +13,8 @@ from itertools import groupby, pairwise
 from mixr.frontend.mlir.text import STRING_OR_COMMENT
 from mixr.support.errors import Error
 
-MODULE = r'(?:builtin\.)?module\s*+(?:@[\w$.-]++\s*+)?(?:attributes\s*+)?\{|"builtin\.module"\('
+BODY = r'\{(?=\s*+(?:$|//|"|module\b|[a-z]++\.[a-z]))'
+MODULE = rf'(?:builtin\.)?module\s*+(?:@[\w$.-]++\s*+)?(?:attributes\s*+\{{|{BODY})|"builtin\.module"\('
 FUNCTION = r'func\.func\s++(?:p[a-z]++\s++)?@|"func\.func"\('
 START = re.compile(rf"(?<![a-z_.])(?:(?P<module>{MODULE})|{FUNCTION})")
 NAME = re.compile(r'func\.func\s++(?:p[a-z]++\s++)?@"?([\w$.-]++)|sym_name = "([^"]*+)"')

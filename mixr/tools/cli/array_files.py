@@ -167,6 +167,8 @@ def _write_raw(path: str, arrays: Mapping[str, Array], tensors: Sequence[TensorS
         with files.write_atomically(file) as stream:
             stream.write(array.tobytes())
         lines.append(f"{file} has {name}: {text}, in {array.nbytes} bytes")
+    if len(arrays) > 1 and os.path.exists(path):
+        note(f"{path} was there before, and would be read in place of the numbered files")
     return lines
 
 

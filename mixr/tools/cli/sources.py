@@ -118,6 +118,8 @@ def _list_problems(
 
 
 def _find_log(text: str, name: str) -> Log | None:
+    if name.lower().endswith(".log") and "func.func" not in text:
+        return Log([], 0, False)
     if (log := read_log(text, name)) and log.may_be_one_module:
         try:
             functions.entry_points(mlir.parse(text, name))
