@@ -30,7 +30,8 @@ class Source:
 
     @property
     def place(self) -> str:
-        return f"{self.file}:{self.module.lines[0]}" if self.module else self.file
+        name = self.text[1] if self.config and self.text else self.file
+        return f"{name}:{self.module.lines[0]}" if self.module else name
 
     def describe_module(self) -> str:
         """Return what follows the place in a summary, as in " (@mlir_dot, 3 times)"."""
