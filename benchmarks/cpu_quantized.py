@@ -169,6 +169,7 @@ def main() -> None:
     )
     parser.add_argument("--turns", type=int, default=7, help="turns for each side of a row")
     given = parser.parse_args()
+    onnxruntime.set_default_logger_severity(3)
     print(f"onnxruntime {onnxruntime.__version__}, one thread\n")
     print("| Work | mixr, ms | onnxruntime, ms | Ratio | mixr's error | onnxruntime's |")
     print("|---|--:|--:|--:|--:|--:|")

@@ -43,6 +43,11 @@ class Cpu(Target):
     has_exact_maximum: bool = False
     """One instruction takes a maximum of floats that keeps a NaN and the sign of a zero."""
 
+    @property
+    def has_short_pair_dot(self) -> bool:
+        """vpmaddubsw adds pairs of products of bytes in 16 bits, in this processor's vectors."""
+        return "avx2" in self.machine.features
+
 
 def describe_cpu(name: str, machine: LlvmMachine, cache_bytes: int) -> Cpu:
     """Derive what the schedules need to know from LLVM's list of features."""

@@ -42,6 +42,11 @@ DOTS = {
     **{(4, False, bits): [("dotprod", "aarch64.neon.sdot")] for bits in (64, 128)},
 }
 """The intrinsics for `simt.dot` with their features, by factors a lane, unsignedness and bits."""
+SHORT_PAIR_DOTS = {
+    256: ("avx2", "x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd"),
+    512: ("avx512bw", "x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512"),
+}
+"""With `short_pairs`, one intrinsic adds pairs of products, and another adds pairs of those."""
 
 
 def emit_llvm(kernel: FuncOp, target: Cpu) -> str:
@@ -106,6 +111,9 @@ class CpuPrinter(FunctionPrinter):
             return self.emit_arithmetic(op)
         truths, words = (f"<{length_of(result)} x {name}>" for name in ("i1", "i32"))
         low, high = (-(1 << bits - 1), 1 << bits - 1) if is_signed else (0, 1 << bits)
+        if bits < 32:
+            whole = self.emit(f"fptosi {self._clamp(source, low, high - 1)} to {words}")
+            return [self.emit(f"trunc {words} {whole} to {self.part_type(result)}")]
 
         def replace_if(relation: str, limit: int, value: int, otherwise: str) -> str:
             bound = f"splat (float {self.literal(f32, float(limit))})"
@@ -115,14 +123,20 @@ class CpuPrinter(FunctionPrinter):
             )
 
         whole = self.emit(f"fptosi {self.typed_scalar(source)} to {words}")
-        whole = replace_if(
-            "uno", 0, 0, replace_if("ole", low, low, replace_if("oge", high, high - 1, whole))
-        )
-        return [
-            whole if bits == 32 else self.emit(f"trunc {words} {whole} to {self.part_type(result)}")
-        ]
+        whole = replace_if("ole", low, low, replace_if("oge", high, high - 1, whole))
+        return [replace_if("uno", 0, 0, whole)]
 
     arith_fptoui = arith_fptosi
+
+    def _clamp(self, source: SSAValue, low: int, high: int) -> str:
+        """Clamp a vector of f32, and make a NaN 0. Each bound takes one instruction on x86."""
+        type, truths = self.part_type(source.type), f"<{length_of(source.type)} x i1>"
+        value, steps = self.typed_scalar(source), [("ogt", low), ("olt", high)]
+        for relation, limit in steps if low == 0 else [("ord", 0), *steps]:
+            bound = f"splat (float {self.literal(f32, float(limit))})"
+            keeps = self.emit(f"fcmp {relation} {value}, {bound}")
+            value = f"{type} {self.emit(f'select {truths} {keeps}, {value}, {type} {bound}')}"
+        return value
 
     def arith_constant(self, op: arith.ConstantOp) -> Parts:
         elements, scalar = super().arith_constant(op), self.scalar_type(dtype_of(op.result.type))
@@ -195,8 +209,16 @@ class CpuPrinter(FunctionPrinter):
         )
         lhs = f"{factors} {self.emit(f'bitcast {sums} {words} to {factors}')}"
         acc, rhs = self.typed_scalar(op.accumulator), self.typed_scalar(op.rhs)
+        features = self.target.machine.features
+        if op.short_pairs and per_lane == 4 and op.unsigned != op.unsigned_rhs:
+            feature, *names = SHORT_PAIR_DOTS.get(32 * lanes, ("",))
+            if feature in features:
+                shorts, (unsigned, signed) = f"<{2 * lanes} x i16>", (lhs, rhs)[:: 1 if op.unsigned else -1]
+                pairs = self.emit(f"call {shorts} @llvm.{names[0]}({unsigned}, {signed})")
+                quads = self.emit(f"call {sums} @llvm.{names[1]}({shorts} {pairs}, {shorts} splat (i16 1))")
+                return [self.emit(f"add {acc}, {quads}")]
         for feature, name in DOTS.get((per_lane, op.unsigned, 32 * lanes), []):
-            if feature in self.target.machine.features:
+            if feature in features and not op.unsigned_rhs:
                 if "pmadd" not in name:
                     return [self.emit(f"call {sums} @llvm.{name}({acc}, {lhs}, {rhs})")]
                 return [
@@ -204,7 +226,8 @@ class CpuPrinter(FunctionPrinter):
                 ]
         wide = f"<{lanes * per_lane} x i32>"
         left = self.emit(f"{'zext' if op.unsigned else 'sext'} {lhs} to {wide}")
-        products = self.emit(f"mul {wide} {left}, {self.emit(f'sext {rhs} to {wide}')}")
+        right = self.emit(f"{'zext' if op.unsigned_rhs else 'sext'} {rhs} to {wide}")
+        products = self.emit(f"mul {wide} {left}, {right}")
         for i in range(per_lane):
             positions = _format_integers("i32", range(i, lanes * per_lane, per_lane))
             part = self.emit(f"shufflevector {wide} {products}, {wide} poison, {positions}")

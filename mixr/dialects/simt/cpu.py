@@ -68,7 +68,8 @@ class DotOp(CpuOp):
     """An integer dot product in each i32 lane, as x86's VNNI and Arm's SDOT compute.
 
     `lhs` is two i16 or four i8, which all lanes share, and `rhs` has as many for each lane. They
-    are signed, unless `unsigned` says otherwise of `lhs`.
+    are signed, unless `unsigned` says otherwise of `lhs`, or `unsigned_rhs` of `rhs`. `short_pairs`
+    promises that the sum of the first two products fits in i16, and that of the last two.
     """
 
     name = "simt.dot"
@@ -76,13 +77,13 @@ class DotOp(CpuOp):
     lhs = operand_def()
     rhs = operand_def()
     unsigned = flag_prop()
+    unsigned_rhs = flag_prop()
+    short_pairs = flag_prop()
     result = result_def()
     traits = traits_def(Pure())
 
-    def __init__(
-        self, accumulator: SSAValue, lhs: SSAValue, rhs: SSAValue, *, unsigned: bool = False
-    ):
-        self._initialize([accumulator, lhs, rhs], [accumulator.type], unsigned=unsigned)
+    def __init__(self, accumulator: SSAValue, lhs: SSAValue, rhs: SSAValue, **flags: bool):
+        self._initialize([accumulator, lhs, rhs], [accumulator.type], **flags)
 
     def verify_(self) -> None:
         acc, lhs, rhs = self.operand_types

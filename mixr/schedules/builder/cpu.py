@@ -23,8 +23,8 @@ class CpuBuilder(ControlFlowBuilder):
     def permute(self, value: Value, positions: Value) -> Value:
         return self.emit_value(simt.PermuteOp(value.ssa, positions.ssa), positions.axes)
 
-    def dot(self, acc: Value, lhs: Value, rhs: Value, *, unsigned: bool = False) -> Value:
-        return self.emit_value(simt.DotOp(acc.ssa, lhs.ssa, rhs.ssa, unsigned=unsigned), acc.axes)
+    def dot(self, acc: Value, lhs: Value, rhs: Value, **flags: bool) -> Value:
+        return self.emit_value(simt.DotOp(acc.ssa, lhs.ssa, rhs.ssa, **flags), acc.axes)
 
     def prefetch(self, buffer: SSAValue, index: Expr) -> None:
         self.emit(simt.PrefetchOp(buffer, self.index(index).ssa))

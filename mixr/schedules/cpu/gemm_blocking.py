@@ -119,9 +119,9 @@ class CacheBlocking:
             batch, n_block, m_block = split_number(b, task, [batches, self.n.count, self.m.count])
         return batch, m_block, n_block
 
-    def pad_k_box(self, k_box: Sequence[Span]) -> list[Span]:
+    def pad_k_box(self, k_box: Sequence[Span], unit: int = 0) -> list[Span]:
         """Round a block of k up to whole steps of a dot instruction, or whole units of levels."""
-        size = round_up(k_box[-1].size, self.problem.k_unit)
+        size = round_up(k_box[-1].size, unit or self.problem.k_unit)
         return [*k_box[:-1], replace(k_box[-1], size=size)]
 
     def number_rhs_block(self, b: Builder, task: Expr, step: Expr, steps: int) -> Expr:

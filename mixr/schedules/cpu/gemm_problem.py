@@ -11,9 +11,9 @@ from mixr.algebra.convolution import ConvAxis, find_conv_axes
 from mixr.algebra.hints import hint
 from mixr.algebra.index import Expr, num_points
 from mixr.algebra.kernel_spec import Contract
-from mixr.algebra.scalar import Load, Scalar, cast
+from mixr.algebra.scalar import Load, Scalar, apply, cast, constant
 from mixr.algebra.sizes import is_symbolic
-from mixr.dtypes import f32, i8, i16
+from mixr.dtypes import f32, i8, i16, i32
 from mixr.schedules.builder import round_up
 from mixr.schedules.common.traits import is_constant
 from mixr.schedules.cpu.access import CACHE_LINE_BYTES, count_lanes
@@ -27,8 +27,8 @@ from mixr.schedules.cpu.blocking import (
 )
 from mixr.schedules.cpu.epilogue import CpuEpilogue
 from mixr.schedules.cpu.integer_ranges import fits
-from mixr.schedules.cpu.microkernel import GEMV_VECTORS, MAX_MR, MAX_VECTORS
-from mixr.schedules.cpu.multiply_add import SIGN_SHIFT, MultiplyAdd
+from mixr.schedules.cpu.microkernel import GEMV_VECTORS, K_BLOCK_STEPS, MAX_MR, MAX_VECTORS
+from mixr.schedules.cpu.multiply_add import QUAD, SIGN_SHIFT, MultiplyAdd
 from mixr.schedules.cpu.quantized_weights import QuantizedWeights
 from mixr.support.lazy_fields import cached_property
 from mixr.targets import Cpu
@@ -36,6 +36,8 @@ from mixr.targets import Cpu
 MIN_DEPTHWISE_CHANNELS = 4
 MAX_SHALLOW_K = 160
 """In a convolution with so few terms, finding each row's pixel would take much of the time."""
+MIN_SHORT_PAIR_K, MIN_SHORT_PAIR_USES = 128, 64
+"""Short pairs need so many terms in each sum, and so many products of each element of A."""
 MIN_SHARED_COLUMNS = 64
 MAX_SHARED_PADDING = 1 / 16
 """Weights take the shared layout only if its panels add at most this fraction to their columns."""
@@ -50,7 +52,7 @@ class CpuGemmProblem:
     is_swapped: bool = False
     """This holds if `spec` is the kernel's GEMM transposed, so that vectors run along its m."""
     keeps_weights_narrow: bool = True
-    """Without this, quantized weights are prepacked as floats, which only stored pins ask for."""
+    """Without this, narrow weights are multiplied as wide ones, which only stored pins ask for."""
 
     @staticmethod
     def create(spec: Contract, cpu: Cpu, is_swapped: bool = False) -> "CpuGemmProblem":
@@ -82,7 +84,22 @@ class CpuGemmProblem:
         spec = self.spec
         if self.is_depthwise:
             return MultiplyAdd(spec.accumulator, spec.accumulator)
-        return MultiplyAdd.choose(self.cpu, spec.accumulator, spec.lhs, spec.rhs)
+        instruction = MultiplyAdd.choose(self.cpu, spec.accumulator, spec.lhs, spec.rhs)
+        if instruction.operand_type is i16 and self._suits_short_pairs():
+            return MultiplyAdd(i32, i8, k_pack=QUAD, has_short_pairs=True)
+        return instruction
+
+    def _suits_short_pairs(self) -> bool:
+        """Tell whether signed bytes meet constant ones, in enough work to repay centering A."""
+        spec, cpu = self.spec, self.cpu
+        if not (cpu.has_short_pair_dot and self.keeps_weights_narrow and self._has_static_weights):
+            return False
+        k, taps = num_points(spec.k), num_points(axis.tap for axis in find_conv_axes(spec))
+        is_large = k >= MIN_SHORT_PAIR_K and num_points(spec.n) * taps >= MIN_SHORT_PAIR_USES
+        fills_vectors = k // taps >= cpu.vector_bytes and num_points(spec.n) >= count_lanes(cpu)
+        if taps * cpu.vector_bytes > QUAD * max(K_BLOCK_STEPS):  # No block of k could hold the taps.
+            return False
+        return is_large and fills_vectors and fits(spec.lhs, i8) and fits(spec.rhs, i8)
 
     @cached_property
     def epilogue(self) -> CpuEpilogue:
@@ -177,6 +194,11 @@ class CpuGemmProblem:
         return self.has_few_rows and self.quantized is not None
 
     @property
+    def lhs_unit(self) -> int:
+        """A is padded further than B is, if whole vectors of it are centered."""
+        return self.cpu.vector_bytes if self.instruction.has_short_pairs else self.k_unit
+
+    @property
     def k_unit(self) -> int:
         """Along the innermost group of k, a block is padded with zeros to a multiple of this."""
         return self.quantized.unit if self.quantized else self.instruction.k_pack
@@ -209,6 +231,8 @@ class CpuGemmProblem:
         rhs = self.spec.rhs
         if self.has_few_rows and rhs.type.is_float and rhs.type.bits == 16:
             return rhs
+        if self.instruction.has_short_pairs:
+            return apply("arith.xori", cast(rhs, i8), constant(i8, SIGN_SHIFT))
         return cast(rhs, i8 if self.widens_bytes else self.instruction.operand_type)
 
     @cached_property

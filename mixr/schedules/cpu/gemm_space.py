@@ -176,10 +176,10 @@ def _fit_k_grid(problem: CpuGemmProblem, limit: int) -> BlockGrid:
     unrolled = K_UNROLL * k_pack
     if problem.conv_axes:
         unrolled *= 2
-    unrolled = max(unrolled, problem.k_unit)
+    unrolled = max(unrolled, problem.lhs_unit)
     lower_limit = limit * 4 // 5
     for size, multiple in (limit, unrolled), (lower_limit, unrolled):
         grid = BlockGrid.fit(problem.k_groups, size, multiple, problem.tap_groups)
         if grid.size <= 1.2 * limit:
             return grid
-    return BlockGrid.fit(problem.k_groups, lower_limit, problem.k_unit, problem.tap_groups)
+    return BlockGrid.fit(problem.k_groups, lower_limit, problem.lhs_unit, problem.tap_groups)

@@ -32,7 +32,7 @@ LONGEST_CASCADE = 1 << 19
 """A sum of any length has enough levels of partial sums for so many iterations."""
 SHORT_VECTOR = 4
 """A run of symbolic length that is shorter than its usual vector tries vectors of this length."""
-LONG_LATENCY_OPS = {"math.exp", "math.log", "math.tanh", "math.erf"}
+LONG_LATENCY_OPS = {"math.exp", "math.log", "math.tanh", "math.erf", "math.roundeven"}
 
 
 def choose_interleave(roots: Sequence[Scalar]) -> int:

@@ -142,7 +142,7 @@ class MicroKernel:
         """Emit an unrolled loop over a span, and its remainder. `emit_steps` takes a start and a count."""
         instruction, k_pack = self.instruction, self.instruction.k_pack
         unroll = COMPACT_K_UNROLL if hints.get_scenario().is_compact else K_UNROLL
-        if not instruction.accumulator.is_float and instruction.operand_type is not i8:
+        if instruction.adds_apart:
             unroll = 1  # LLVM would regroup unrolled integer additions, and run out of registers.
         count, stride = span.count_in_bounds(b), unroll * k_pack
 
@@ -172,7 +172,7 @@ class Strip:
     def __init__(
         self, b: Builder, microkernel: MicroKernel, number: Expr, count: Value | int, max_count: int
     ):
-        self.b, self._mr = b, microkernel.mr
+        self.b, self._mr, self.number, self._count = b, microkernel.mr, number, count
         self.first = number * self._mr
         self.height: Value | int = self._mr
         self._is_short: Value | None = None
@@ -183,6 +183,10 @@ class Strip:
             first = b.index(self.first) - short_before.max(0) * SHORTENING
             self.first, self._is_short = b.bind_variable(first, max_count), short_before >= 0
             self.height = self._is_short.select(b.index(ZERO + self._mr) - SHORTENING, self._mr)
+
+    def count_rows(self) -> Value:
+        """Count those of its rows that exist."""
+        return (self.b.index(self.first * -1) + self._count).min(self.height)
 
     def branch_on_height(self) -> Iterator[int]:
         """Yield each height that the strip may have, within the branch in which it has that."""
@@ -202,6 +206,7 @@ def list_microkernels(cpu: Cpu, instruction: MultiplyAdd, m: int, n: int) -> lis
     lanes = min(lanes, max(2, next_power_of_two(n)))
     # One register holds an element of A. Without an FMA, integers need another for a product.
     reserved = 1 if instruction.accumulator.is_float else 2
+    reserved += instruction.has_short_pairs  # The pairs are added by a product with ones.
     kernels = []
     if m == 1:
         kernels.append(MicroKernel(instruction, 1, GEMV_VECTORS, lanes))

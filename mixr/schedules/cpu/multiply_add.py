@@ -14,6 +14,8 @@ from mixr.targets import Cpu
 
 SIGN_SHIFT = 128
 """This is the distance between the ranges of signed and unsigned bytes."""
+QUAD = 4
+"""An instruction for bytes takes so many steps of k."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class MultiplyAdd:
     needs_compensation: bool = False
     """An instruction for bytes fixes whether A is signed. If ours is not so, it is shifted by 128.
     The compensation then takes that shift times the sum of B's column off again."""
+    has_short_pairs: bool = False
+    """B is unsigned, and pairs of products must fit in i16. `short_pairs.py` sees to that."""
 
     @staticmethod
     def choose(cpu: Cpu, accumulator: DType, lhs: Scalar, rhs: Scalar) -> "MultiplyAdd":
@@ -38,7 +42,7 @@ class MultiplyAdd:
             return MultiplyAdd(
                 i32,
                 i8,
-                k_pack=4,
+                k_pack=QUAD,
                 lhs_is_unsigned=cpu.i8_dot_offset != 0,
                 needs_compensation=not fits(lhs, i8, cpu.i8_dot_offset),
             )
@@ -50,6 +54,11 @@ class MultiplyAdd:
     def k_axis(self) -> RegisterAxis:
         """This register axis counts the steps of k in one lane. Its name sorts it innermost."""
         return RegisterAxis("zz", self.k_pack)
+
+    @property
+    def adds_apart(self) -> bool:
+        """This holds if a product needs a register of its own, before it is added to its accumulator."""
+        return not self.accumulator.is_float and (self.operand_type is not i8 or self.has_short_pairs)
 
     def convert_lhs(self, operand: Scalar) -> Scalar:
         """Return A as the instruction takes it."""
@@ -64,4 +73,6 @@ class MultiplyAdd:
             return lhs.to(self.accumulator).fma(rhs.to(self.accumulator), acc)
         lhs = lhs.broadcast([self.k_axis])
         rhs = rhs.broadcast(sort_axes([*acc.axes, self.k_axis]))
+        if self.has_short_pairs:
+            return acc.b.dot(acc, lhs, rhs, unsigned_rhs=True, short_pairs=True)
         return acc.b.dot(acc, lhs, rhs, unsigned=self.lhs_is_unsigned)

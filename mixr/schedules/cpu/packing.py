@@ -8,6 +8,7 @@ the micro-kernel reads straight through. A is packed as a plain row-major box.
 import math
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
+from copy import copy
 from dataclasses import dataclass, replace
 
 from xdsl.ir import SSAValue
@@ -146,8 +147,8 @@ class PackedBox:
             if stride * dtype.bytes % CRITICAL_STRIDE_BYTES == 0:
                 stride += CACHE_LINE_BYTES // dtype.bytes
             strides.insert(0, stride)
-        size, *self.strides = strides
-        self.buffer = evaluator.b.allocate_scratch(dtype, size)
+        self.size, *self.strides = strides
+        self.buffer = evaluator.b.allocate_scratch(dtype, self.size)
 
     @staticmethod
     def pack(
@@ -169,15 +170,39 @@ class PackedBox:
         return packed
 
     def load(self, at: BoxPosition) -> Value:
-        return self.memory.load(self.buffer, self._compute_offset(at))
+        return self.memory.load(self.buffer, self.compute_offset(at))
 
     def store(self, at: BoxPosition, value: Value) -> None:
-        self.memory.store(value, self.buffer, self._compute_offset(at))
+        self.memory.store(value, self.buffer, self.compute_offset(at))
 
-    def _compute_offset(self, at: BoxPosition) -> Expr:
+    def compute_offset(self, at: BoxPosition) -> Expr:
         if self._dense:
             at = {**at, _DENSE: linearize_in_box(self._dense, at)}
         return linearize([at[group] for group in self._laid_out], self.strides)
+
+
+@dataclass(frozen=True)
+class PackedLhs:
+    """This is a packed block of A, whose `box` may be a patch of an image."""
+
+    packed: PackedBox
+    box: Sequence[Span]
+    locate: Callable[[Sequence[Expr], BoxPosition, Expr], BoxPosition]
+    """This places in the box the element for a row, a position in the block of k, and a column."""
+
+    def read_row(self, row: Sequence[Expr]) -> OperandReader:
+        def read(k: BoxPosition, column: Expr) -> Value:
+            packed, at = self.packed, self.locate(row, k, column)
+            key = packed.buffer, *(at[group] for group in packed.groups)
+            return packed.memory.b.memoize(key, lambda: packed.load(at))
+
+        return read
+
+    def allocate_alike(self, dtype: DType) -> "PackedLhs":
+        """Allocate room for another block with the same layout."""
+        packed = copy(self.packed)
+        packed.buffer = packed.memory.b.allocate_scratch(dtype, packed.size)
+        return replace(self, packed=packed)
 
 
 @dataclass(frozen=True)
@@ -200,8 +225,10 @@ class PackedPanels:
         return math.prod(span.size for span in self.k_box)
 
     def load(self, k: BoxPosition, column: Expr) -> Value:
-        offset = self._compute_offset(linearize_in_box(self.k_box, k), column)
-        return self.evaluator.memory.load(self.buffer, offset)
+        return self.load_step(linearize_in_box(self.k_box, k), column)
+
+    def load_step(self, k: Expr, column: Expr) -> Value:
+        return self.evaluator.memory.load(self.buffer, self._compute_offset(k, column))
 
     def store(self, k: Expr, column: Expr, value: Value) -> None:
         self.evaluator.memory.store(value, self.buffer, self._compute_offset(k, column))
