@@ -48,6 +48,8 @@ class CpuCosts(CostModel):
     """This reads or writes an element where it is, beyond the core's own caches."""
     prepacked: float
     """This reads a weight that was packed ahead of the call."""
+    center: float
+    """This centers a byte of A, and tells whether it is an outlier."""
     decode: float
     """This widens a narrow weight that was packed ahead of the call."""
 

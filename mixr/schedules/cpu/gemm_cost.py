@@ -34,6 +34,9 @@ class CpuGemmEstimator:
         else:
             self.lhs_cost = COSTS.transpose
 
+        if problem.instruction.has_short_pairs:
+            self.lhs_cost += COSTS.center
+
         self.streams_rhs_rows = False
         """This holds if each task reads a piece of every row of B."""
         self.expands_rhs = not problem.has_few_rows and (problem.quantized or problem.widens_bytes)
@@ -104,6 +107,8 @@ class CpuGemmEstimator:
         problem, acc_bytes = self.problem, self.problem.spec.accumulator.bytes
         block_m, block_n, block_k = blocking.m.size, blocking.n.size, blocking.k.size
         total: float = block_k * block_n * problem.instruction.operand_type.bytes
+        if problem.instruction.has_short_pairs:  # Its micro-kernel is slow enough for L3 to feed it.
+            return total
         if problem.prepacks_rhs and not self.expands_rhs:
             total *= 2  # The next block of B is being prefetched.
         if blocking.keeps_whole_block:
