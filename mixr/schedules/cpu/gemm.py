@@ -176,6 +176,8 @@ class _CpuGemm:
         point = Point().along(spec.batch, batch)
         block, (n_span,) = BlockRows(b, blocking, m_block), locate_box(b, blocking.n, n_block)
         m_box, row_count, locate_row = block.box, block.count, partial(block.place, point)
+        if self.weights and self.problem.has_few_rows and not microkernel.has_short_strips:
+            microkernel = self.microkernel = microkernel.spread_streams(b, n_span, blocking.panel_width)
         acc_rows = block_m if blocking.keeps_whole_block else mr
         acc = ScratchMatrix(evaluator, spec.accumulator, acc_rows, n_span.size)
 

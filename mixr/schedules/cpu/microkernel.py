@@ -61,6 +61,8 @@ class MicroKernel:
     vectors: int
     lanes: int
     has_short_strips: bool = False
+    streams: tuple[int, Expr] | None = None
+    """If this is set, a tile is made of runs of so many columns, which start so many runs apart."""
 
     @property
     def nr(self) -> int:
@@ -89,7 +91,20 @@ class MicroKernel:
     def list_columns(self, panel: Expr) -> list[Expr]:
         """List the columns of each vector of the tile, in the panel of B that has this number."""
         lane = RegisterAxis("z", self.lanes).expr
-        return [panel * self.nr + i * self.lanes + lane for i in range(self.vectors)]
+        width, distance = self.streams or (self.nr, ZERO)
+        places = (divmod(i * self.lanes, width) for i in range(self.vectors))
+        return [(distance * run + panel) * width + first + lane for run, first in places]
+
+    def spread_streams(self, b: Builder, n_span: Span, width: int) -> "MicroKernel":
+        """Take each run of a tile from its own part of a block, so that each part is one long stream.
+
+        Memory gives a few long streams a tenth faster than it gives many short ones.
+        """
+        count = n_span.count_in_bounds(b)
+        if isinstance(count, int):
+            return replace(self, streams=(width, ZERO + ceil_div(count, self.nr)))
+        tiles = divide_rounding_up(b, count, self.nr)
+        return replace(self, streams=(width, b.bind_variable(tiles, n_span.size // self.nr + 1)))
 
     def multiply(
         self,
