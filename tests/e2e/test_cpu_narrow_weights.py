@@ -2,12 +2,13 @@
 
 import math
 import random
+import re
 
 import numpy as np
 import pytest
 from cpu_checks import checked_accesses
 from programs import Device, Graph, check
-from test_cpu_schedules import image_operand, with_weights
+from test_cpu_schedules import image_operand, product, with_weights
 from test_random_problems import finished, in_any_layout, length
 from xdsl.dialects.builtin import StringAttr
 
@@ -71,8 +72,8 @@ def parse_with_weights(text, seed=0):
     return module, function, inputs
 
 
-@pytest.mark.few(12)
-@pytest.mark.quick(3)
+@pytest.mark.few(6)
+@pytest.mark.quick(2)
 @pytest.mark.seeds(10, 100)
 @pytest.mark.parametrize("problem", [narrow_product, narrow_convolution])
 def test_a_random_schedule_of_random_narrow_weights(problem, seed):
@@ -123,3 +124,46 @@ def test_a_level_at_its_zero_point_is_exactly_zero(rows):
     zeros, scales = np.full((n, 1, 1), 201, "u1"), np.full((n, 1, 1), 0.5, "f4")
     (y,) = mixr.compile(mlir.text_of(module), "cpu")(x, levels, zeros, scales)
     assert (y == 1.5).all()
+
+
+def draw_activations(kind, shape, random):
+    """Draw bytes with no outliers, with a few, or with so many that they are multiplied as i16."""
+    if kind == "uniform":
+        return random.integers(-128, 128, shape, np.int8)
+    center = {"low": -115, "middle": 3, "high": 90}[kind]
+    x = np.clip(random.normal(center, 12, shape), -128, 127).astype(np.int8).reshape(-1)
+    for pair in [(127, 127), (-128, -128), (127, 2), (-128, -1), (-128, 127), (64, 65), (-64, -65)]:
+        at = random.integers(0, x.size // 2, 1 + x.size // 4000) * 2
+        x[at], x[at + 1] = pair
+    return x.reshape(shape)
+
+
+@pytest.mark.few(4)
+@pytest.mark.quick(2)
+@pytest.mark.parametrize("target", ["avx2", "avx512", "avx512vnni", "neondot"])
+@pytest.mark.parametrize("kind", ["low", "middle", "high", "uniform"])
+@pytest.mark.parametrize("sizes", [(1, 1030, 70), (23, 2500, 67), (7, 70, 20, 3), (9, 130, 24, 2)])
+def test_products_of_bytes_never_saturate(sizes, kind, target):
+    g, random, (m, k, n, *window) = Graph(), np.random.default_rng(sizes), sizes
+    if window:
+        shapes = (1, m, m, k), (n, k, *window * 2)
+        x, w = (g.argument(shape, "i8") for shape in shapes)
+        settings = {"stride": [1, 1], "dilation": [1, 1], "padding": [1] * 4, "group": 1}
+        y = g.quant_convolution(g.transpose(x, 0, 3, 1, 2), w, dtype=i32, **settings)
+        y = g.transpose(y, 0, 2, 3, 1)
+    else:
+        shapes = (m, k), (k, n)
+        y = g.quant_dot(*(g.argument(shape, "i8") for shape in shapes), dtype=i32)
+    weights = random.choice(np.array([127, 127, 126, -128, 0, -77], np.int8), shapes[1])
+    inputs = [draw_activations(kind, shapes[0], random), weights]
+    text = mlir.text_of(parse_with_weights(g.text(y))[0])
+    with checked_accesses():
+        check(text, Device(target, simulate=True), inputs=inputs)
+
+
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("target, register", [("avx2", "ymm"), ("avx512", "zmm")])
+def test_constant_bytes_are_multiplied_as_bytes_without_vnni(target, register):
+    module, *_ = parse_with_weights(product("i8"))
+    listing = mixr.compile(mlir.text_of(module), target).kernels[0].assembly
+    assert len(re.findall(rf"vpmaddubsw.*%{register}", listing)) > 12

@@ -213,9 +213,14 @@ class CpuPrinter(FunctionPrinter):
         if op.short_pairs and per_lane == 4 and op.unsigned != op.unsigned_rhs:
             feature, *names = SHORT_PAIR_DOTS.get(32 * lanes, ("",))
             if feature in features:
-                shorts, (unsigned, signed) = f"<{2 * lanes} x i16>", (lhs, rhs)[:: 1 if op.unsigned else -1]
+                shorts, (unsigned, signed) = (
+                    f"<{2 * lanes} x i16>",
+                    (lhs, rhs)[:: 1 if op.unsigned else -1],
+                )
                 pairs = self.emit(f"call {shorts} @llvm.{names[0]}({unsigned}, {signed})")
-                quads = self.emit(f"call {sums} @llvm.{names[1]}({shorts} {pairs}, {shorts} splat (i16 1))")
+                quads = self.emit(
+                    f"call {sums} @llvm.{names[1]}({shorts} {pairs}, {shorts} splat (i16 1))"
+                )
                 return [self.emit(f"add {acc}, {quads}")]
         for feature, name in DOTS.get((per_lane, op.unsigned, 32 * lanes), []):
             if feature in features and not op.unsigned_rhs:

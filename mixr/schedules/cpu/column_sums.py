@@ -57,5 +57,7 @@ class ColumnSums:
                     point = point.along(span.group, span.start + first + within)
                 total.value += evaluator.evaluate_padded(rhs, point, point.in_bounds)
             sums = total.value.reduce("arith.addi", [step])
-            evaluator.memory.store(sums, b.argument(self.alloc.result), task * self.columns + column)
+            evaluator.memory.store(
+                sums, b.argument(self.alloc.result), task * self.columns + column
+            )
         return ScheduledKernel(b, tasks)

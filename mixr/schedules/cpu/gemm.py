@@ -45,6 +45,7 @@ from mixr.schedules.cpu.blocking import (
     locate_patch,
     sort_by_stride,
 )
+from mixr.schedules.cpu.column_sums import ColumnSums
 from mixr.schedules.cpu.even_blocks import (
     locate_box,
 )
@@ -57,6 +58,7 @@ from mixr.schedules.cpu.loops import (
     loop_over_span,
 )
 from mixr.schedules.cpu.microkernel import MicroKernel, OperandReader, Strip, subtract_compensation
+from mixr.schedules.cpu.multiply_add import SIGN_SHIFT
 from mixr.schedules.cpu.packing import (
     PackedBox,
     PackedLhs,
@@ -69,8 +71,6 @@ from mixr.schedules.cpu.quantized_panels import BlockDecoder, QuantizedTables
 from mixr.schedules.cpu.repair import AccumulatorRows, repair_rows
 from mixr.schedules.cpu.scratch import ScratchMatrix, ScratchVector
 from mixr.schedules.cpu.short_pairs import CenteredBlock
-from mixr.schedules.cpu.column_sums import ColumnSums
-from mixr.schedules.cpu.multiply_add import SIGN_SHIFT
 
 LhsBlock = Callable[[Sequence[Expr]], OperandReader]
 """This gives the reader of one row of a block of A, from the row's position in each group of m."""
@@ -177,7 +177,9 @@ class _CpuGemm:
         block, (n_span,) = BlockRows(b, blocking, m_block), locate_box(b, blocking.n, n_block)
         m_box, row_count, locate_row = block.box, block.count, partial(block.place, point)
         if self.weights and self.problem.has_few_rows and not microkernel.has_short_strips:
-            microkernel = self.microkernel = microkernel.spread_streams(b, n_span, blocking.panel_width)
+            microkernel = self.microkernel = microkernel.spread_streams(
+                b, n_span, blocking.panel_width
+            )
         acc_rows = block_m if blocking.keeps_whole_block else mr
         acc = ScratchMatrix(evaluator, spec.accumulator, acc_rows, n_span.size)
 
@@ -229,7 +231,9 @@ class _CpuGemm:
                 if self.problem.decodes_in_registers:
                     yield self._make_decoder(block, steps).multiply(panel, rows[:height])
                     continue
-                tile = self.microkernel.multiply(self.b, steps, panel, rows[:height], read, prefetch)
+                tile = self.microkernel.multiply(
+                    self.b, steps, panel, rows[:height], read, prefetch
+                )
                 if compensation:
                     excess = [compensation.load(x) for x in self.microkernel.list_columns(panel)]
                     tile = subtract_compensation(tile, excess)
@@ -286,7 +290,9 @@ class _CpuGemm:
                 with b.if_then(block.is_last):
                     for row in rows:
                         point = block.rows.place(block.point, row)
-                        epilogue.prefetch(self.evaluator, point, block.n_span.start + panel * nr, nr)
+                        epilogue.prefetch(
+                            self.evaluator, point, block.n_span.start + panel * nr, nr
+                        )
             first, columns = self._find_first_acc_row(strip), self.microkernel.list_columns(panel)
             for tile in multiply(strip, panel, lhs_rows):
                 block.acc.accumulate_tile(first, columns, tile, block.k_block)
@@ -368,7 +374,9 @@ class _CpuGemm:
     ) -> PackedLhs:
         """Pack a block of A. Along each axis of a convolution, rows and taps become pixels."""
         problem, instruction = self.problem, self.microkernel.instruction
-        k_box = count_k_box(self.b, self.blocking.pad_k_box(k_box, problem.lhs_unit), instruction.k_pack)
+        k_box = count_k_box(
+            self.b, self.blocking.pad_k_box(k_box, problem.lhs_unit), instruction.k_pack
+        )
         spans = {span.group: span for span in m_box + k_box if span.group}
         tap_counts = {axis: spans[axis.tap,].size for axis in problem.conv_axes}
         for axis in problem.conv_axes:
@@ -395,7 +403,12 @@ class _CpuGemm:
 
     def _prepare_rhs(self, block: _Block) -> tuple[OperandReader, PanelPrefetcher | None]:
         """Return a reader of the block of B, and a prefetcher of the next block if that pays."""
-        problem, rhs, k_box, n_span = self.problem, self.problem.packed_rhs, block.k_box, block.n_span
+        problem, rhs, k_box, n_span = (
+            self.problem,
+            self.problem.packed_rhs,
+            block.k_box,
+            block.n_span,
+        )
         if problem.reads_rhs_in_place or problem.decodes_in_registers:
             return read_rhs_in_place(self.evaluator, rhs, block.point, k_box, n_span), None
         if self.weights:
@@ -412,8 +425,14 @@ class _CpuGemm:
     def _locate_prepacked(self, block: _Block) -> tuple[PackedPanels, PanelPrefetcher | None]:
         b, blocking, problem = self.b, self.blocking, self.problem
         assert self.weights
-        weights, position = b.argument(self.weights.result), (block.task, block.k_block, blocking.k.count)
-        run_size, length = blocking.padded_block_k * blocking.prepacked_n[1], length_of(weights.type)
+        weights, position = (
+            b.argument(self.weights.result),
+            (block.task, block.k_block, blocking.k.count),
+        )
+        run_size, length = (
+            blocking.padded_block_k * blocking.prepacked_n[1],
+            length_of(weights.type),
+        )
         start = blocking.number_rhs_block(b, *position) * run_size
         panels = _lay_out_panels(self.evaluator, blocking, weights, start, block.k_box)
         stays_in_cache = length * problem.packed_rhs.type.bytes <= problem.cpu.cache_bytes // 4
@@ -429,7 +448,9 @@ class _CpuGemm:
 
     def _make_decoder(self, block: _Block, k_box: list[Span]) -> BlockDecoder:
         assert self.tables
-        return BlockDecoder(self.evaluator, self.tables, self.microkernel, block.batch, k_box, block.n_span)
+        return BlockDecoder(
+            self.evaluator, self.tables, self.microkernel, block.batch, k_box, block.n_span
+        )
 
     def _widen_bytes(self, panels: PackedPanels, k_box: list[Span], n_span: Span) -> OperandReader:
         """Return a reader of bytes as i16. With many rows, the whole block is widened once."""

@@ -107,7 +107,9 @@ class CpuGemmEstimator:
         problem, acc_bytes = self.problem, self.problem.spec.accumulator.bytes
         block_m, block_n, block_k = blocking.m.size, blocking.n.size, blocking.k.size
         total: float = block_k * block_n * problem.instruction.operand_type.bytes
-        if problem.instruction.has_short_pairs:  # Its micro-kernel is slow enough for L3 to feed it.
+        if (
+            problem.instruction.has_short_pairs
+        ):  # Its micro-kernel is slow enough for L3 to feed it.
             return total
         if problem.prepacks_rhs and not self.expands_rhs:
             total *= 2  # The next block of B is being prefetched.

@@ -97,7 +97,9 @@ class CpuGemmProblem:
         k, taps = num_points(spec.k), num_points(axis.tap for axis in find_conv_axes(spec))
         is_large = k >= MIN_SHORT_PAIR_K and num_points(spec.n) * taps >= MIN_SHORT_PAIR_USES
         fills_vectors = k // taps >= cpu.vector_bytes and num_points(spec.n) >= count_lanes(cpu)
-        if taps * cpu.vector_bytes > QUAD * max(K_BLOCK_STEPS):  # No block of k could hold the taps.
+        if taps * cpu.vector_bytes > QUAD * max(
+            K_BLOCK_STEPS
+        ):  # No block of k could hold the taps.
             return False
         return is_large and fills_vectors and fits(spec.lhs, i8) and fits(spec.rhs, i8)
 

@@ -58,7 +58,9 @@ class MultiplyAdd:
     @property
     def adds_apart(self) -> bool:
         """This holds if a product needs a register of its own, before it is added to its accumulator."""
-        return not self.accumulator.is_float and (self.operand_type is not i8 or self.has_short_pairs)
+        return not self.accumulator.is_float and (
+            self.operand_type is not i8 or self.has_short_pairs
+        )
 
     def convert_lhs(self, operand: Scalar) -> Scalar:
         """Return A as the instruction takes it."""

@@ -80,7 +80,12 @@ class CenteredBlock:
         return scaled
 
     def correct_row(
-        self, row: Sequence[Expr], n_span: Span, column_terms: ScratchVector, acc: ScratchMatrix, acc_row: Expr
+        self,
+        row: Sequence[Expr],
+        n_span: Span,
+        column_terms: ScratchVector,
+        acc: ScratchMatrix,
+        acc_row: Expr,
     ) -> None:
         """Add to one row of sums all that the micro-kernel has left out."""
         b, lane, read = self.b, self.lane, self.lhs.read_row(row)
@@ -129,7 +134,10 @@ class CenteredBlock:
     def _center_block(self) -> Value:
         """Write x - c and the summaries. Return whether the outliers are few."""
         b, center, lane = self.b, self.center, self.lane
-        low, high = (center + i8.limits[0]).max(i8.limits[0]), (center + i8.limits[1]).min(i8.limits[1])
+        low, high = (
+            (center + i8.limits[0]).max(i8.limits[0]),
+            (center + i8.limits[1]).min(i8.limits[1]),
+        )
         low, high, zero = low.to(i8), high.to(i8), b.constant(i32, 0)
         outliers, vectors = IterArg(zero.broadcast([lane])), IterArg(zero)
         with self._loop_over_block([outliers, vectors]) as first:
@@ -185,7 +193,9 @@ class CenteredBlock:
                 for span in outer
             }
             width = self.lane.extent * QUAD
-            vector = loops.enter_context(self.b.loop(1 if only_first else inner.size // width, state))
+            vector = loops.enter_context(
+                self.b.loop(1 if only_first else inner.size // width, state)
+            )
             yield at | {inner.group: vector * width}
 
     @contextmanager
