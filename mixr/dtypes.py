@@ -109,6 +109,7 @@ def _list_dtypes() -> dict[str, DType]:
 
 DTYPES = _list_dtypes()
 f64, f32, f16, bf16 = (DTYPES[name] for name in ("f64", "f32", "f16", "bf16"))
+f8e4m3, f8e5m2 = DTYPES["f8E4M3FN"], DTYPES["f8E5M2"]
 i1, i8, i16, i32, i64 = (DTYPES[f"i{bits}"] for bits in (1, 8, 16, 32, 64))
 
 

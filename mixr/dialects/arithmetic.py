@@ -451,3 +451,12 @@ def find_splat(value: SSAValue) -> float | None:
     if isinstance(op, arith.ConstantOp) and length_of(value.type) == 1:
         return constant_values(op)[0]
     return None
+
+
+def find_clamped(value: SSAValue, low: float, high: float) -> SSAValue | None:
+    """Return x, if a float is `minimumf(maximumf(x, low), high)`."""
+    for kind, limit in (arith.MinimumfOp, high), (arith.MaximumfOp, low):
+        if not isinstance(op := value.owner, kind) or find_splat(op.rhs) != limit:
+            return None
+        value = op.lhs
+    return value

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from mixr.dtypes import DType, bf16, f16, i8
+from mixr.dtypes import DType, bf16, f8e4m3, f8e5m2, f16, i8
 from mixr.support.lazy_fields import cached_property
 from mixr.targets import instructions
 from mixr.targets.instructions import MmaInstruction
@@ -157,9 +157,9 @@ SM90 = replace(
     shared_bytes_per_block=227 * KiB,
     cache_bytes=50 * MiB,
     bytes_per_cycle=1700,
-    rates=_list_rates(4096, i8=8192, tf32=2048, f32=256, f64=128),
+    rates=_list_rates(4096, i8=8192, f8E4M3FN=8192, f8E5M2=8192, tf32=2048, f32=256, f64=128),
     megahertz=1980,
-    wgmma_inputs=(f16, bf16, i8),
+    wgmma_inputs=(f16, bf16, i8, f8e4m3, f8e5m2),
     max_cluster=8,
     has_pdl=True,
 )

@@ -17,6 +17,7 @@ from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import ConvertOp
 from mixr.dialects.migraphx.values import narrow
 from mixr.dialects.syntax import location_of
+from mixr.dtypes import f8e4m3
 from mixr.reference.arrays import drop_repeats, view
 from mixr.reference.compare import Verdict, judge
 from mixr.reference.coverage import Coverage
@@ -56,7 +57,8 @@ def _numerics_on(target: targets.Target) -> TargetNumerics:
     if not isinstance(target, targets.Gpu):
         return TargetNumerics(target.name, rounds_weights=False)
     flushes = any(instruction.flushes for instruction in target.instructions)
-    return TargetNumerics(target.name, target.truncation_error_per_term, flushes=flushes)
+    drift, cuts_f8 = target.truncation_error_per_term, f8e4m3 in target.wgmma_inputs
+    return TargetNumerics(target.name, drift, flushes=flushes, cuts_f8=cuts_f8)
 
 
 def require_reference_memory(function: FuncOp, extra_bytes: int = 0) -> None:

@@ -12,12 +12,13 @@ from mixr.backends.llvm.gpu_printer import GpuPrinter
 from mixr.backends.llvm.printer import Parts, emit_distinct
 from mixr.dialects import arithmetic, fast_ir, simt
 from mixr.dialects.syntax import dtype_of, get_attr, length_of
-from mixr.dtypes import f32
+from mixr.dtypes import DTYPES, f32
 from mixr.targets import Gpu
 from mixr.targets.instructions import MmaInstruction
 
 CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f", "ptr": "l"}
 PTX_TYPES = {"f16": "f16", "bf16": "bf16", "i8": "s8", "f32": "f32", "i32": "s32"}
+PTX_TYPES |= {"f8E4M3FN": "e4m3", "f8E5M2": "e5m2"}
 EVICT_FIRST = 0x12F0000000000000
 """The cache policy that `createpolicy.fractional.L2::evict_first` makes."""
 
@@ -156,8 +157,39 @@ class NvptxPrinter(GpuPrinter):
             return self._emit_for_each(f"div.{kind}.f32 $0, $1, $2;", op)
         return self.emit_arithmetic(op)
 
+    def _convert_pairs(self, text: str, op: Operation, source: SSAValue) -> Parts:
+        """Emit an instruction that makes the two bytes $0 of $1 and $2, of which $1 is the high one."""
+        parts, dtype = self.typed(source), dtype_of(op.results[0].type)
+        pairs = zip([*parts[1::2], parts[-1]], parts[::2])
+        halves = emit_distinct(pairs, lambda pair: self.asm(text, pair, ["i16"], pure=True)[0])
+        return [byte for half in halves for byte in self.unpack(dtype, [half], 2)][: len(parts)]
+
+    def arith_fptosi(self, op: Operation) -> Parts:
+        """One instruction rounds two floats, saturates them and packs their bytes."""
+        source, bits = op.operands[0], dtype_of(op.results[0].type).bits
+        if bits != 8 or dtype_of(source.type) is not f32:
+            return self.emit_arithmetic(op)
+        is_signed, mode = op.name == "arith.fptosi", "rzi"
+        source = (
+            arithmetic.find_clamped(source, *DTYPES["i8" if is_signed else "ui8"].limits) or source
+        )
+        if isinstance(source.owner, math.RoundEvenOp):
+            source, mode = source.owner.operand, "rni"
+        text = f"{{ .reg .s32 a, b; cvt.{mode}.s32.f32 a, $1; cvt.{mode}.s32.f32 b, $2; "
+        text += (
+            f"cvt.pack.sat.{'s8' if is_signed else 'u8'}.s32.b32 a, a, b, 0; cvt.u16.u32 $0, a; }}"
+        )
+        return self._convert_pairs(text, op, source)
+
+    arith_fptoui = arith_fptosi
+
     def arith_truncf(self, op: Operation) -> Parts:
         result, source = op.results[0].type, self.typed(op.operands[0])
+        if (to := dtype_of(result)).bits == 8:  # `expand-math` leaves only those that saturate.
+            clamped = arithmetic.find_clamped(op.operands[0], *to.limits)
+            assert clamped is not None
+            text = f"cvt.rn.satfinite.{PTX_TYPES[to.name]}x2.f32 $0, $1, $2;"
+            return self._convert_pairs(text, op, clamped)
         if (
             not self.gpu.has_paired_cvt
             or not self.fills_words(result)

@@ -13,6 +13,8 @@ from mixr.backends.simulator.tma import swizzle
 from mixr.dialects import simt
 from mixr.dialects.simt import SWIZZLE_BYTES, WARP_GROUP
 from mixr.dialects.syntax import dtype_of
+from mixr.dtypes import DType
+from mixr.targets.instructions import F8_FRACTION_BITS
 
 
 class InFlight:
@@ -27,8 +29,12 @@ class InFlight:
 
 
 def _as_matrix(registers: Array) -> Array:
-    """Register i of lane l of warp w is row 16w + l/4 + 8(i/2 % 2), column 8(i/4) + 2(l%4) + i%2."""
-    return registers.reshape(4, 8, 4, -1, 2, 2).transpose(0, 4, 1, 3, 2, 5).reshape(64, -1)
+    """Element i of lane l of warp w is row 16w + l/4 + 8(i/r % 2), column 4r(i/2r) + r(l%4) + i%r.
+
+    A run r is 4 elements for an operand of bytes, and else 2.
+    """
+    run = 4 if registers.itemsize == 1 else 2
+    return registers.reshape(4, 8, 4, -1, 2, run).transpose(0, 4, 1, 3, 2, 5).reshape(64, -1)
 
 
 def _as_registers(matrix: Array) -> Array:
@@ -51,6 +57,27 @@ def _locate_operand_chunks(descriptor: int, width: int, transposed: bool) -> Arr
     lines, chunks = np.ogrid[:16, : width // 8] if transposed else np.ogrid[:width, :2]
     down = lines // 8 * stride + lines % 8 * SWIZZLE_BYTES
     return swizzle(start + down + chunks // 8 * leading + chunks % 8 * 16)
+
+
+def multiply_f8(a: Array, b: Array, c: Array | None, dtype: DType) -> Array:
+    """Compute c + a bᵀ as one instruction does on f8.
+
+    It lines all the terms and c up with the largest exponent, and cuts each towards zero. It adds
+    them exactly, and cuts the sum. A term's exponent is the sum of those of its factors.
+    """
+    c = np.zeros((len(a), len(b)), np.float32) if c is None else c
+
+    def find_power(x: Array, least: float) -> Array:
+        power = (x.view(np.int32) & 0x7F800000).view(np.float32)
+        return np.where(x == 0, x, np.maximum(power, np.float32(least)))
+
+    plain, least = a @ b.T + c, float(dtype.finfo.tiny)
+    left, right = (find_power(x, least).T for x in (a, b))
+    largest = np.maximum((left[:, :, None] * right[:, None]).max(0), find_power(c, 0))
+    unit = np.where(largest > 0, largest, np.float32(1)) * np.float32(2.0**-F8_FRACTION_BITS)
+    terms = np.trunc(a.T[:, :, None] * b.T[:, None] / unit).sum(0) + np.trunc(c / unit)
+    cut = (terms * unit).view(np.int32) & -(1 << 23 - F8_FRACTION_BITS)
+    return np.where(np.isfinite(plain), cut.view(np.float32), plain)
 
 
 @handles(simt.WgmmaOp)
@@ -86,12 +113,18 @@ def _wgmma(op: simt.WgmmaOp) -> Handler:
         read_a, read_b = start_reading(a, *sides[0]), start_reading(b, *sides[1])
 
         def finish() -> None:
-            result.matrix = (read_a() @ read_b().T).astype(total)
+            so_far = None
             if isinstance(accumulator, InFlight):
                 assert accumulator.matrix is not None
-                result.matrix += accumulator.matrix
+                so_far = accumulator.matrix
             elif accumulator is not None:
-                result.matrix += _as_matrix(group.per_lane(accumulator))
+                so_far = _as_matrix(group.per_lane(accumulator))
+            if op.input_dtype.is_float and op.input_dtype.bits == 8:
+                result.matrix = multiply_f8(read_a(), read_b(), so_far, op.input_dtype)
+                return
+            result.matrix = (read_a() @ read_b().T).astype(total)
+            if so_far is not None:
+                result.matrix += so_far
 
         group.wgmmas.open.append(finish)
         return result

@@ -57,6 +57,7 @@ from mixr.support.lazy_numpy import np
 TF32_SPACINGS = 2**13
 """The numbers of tf32 are this many times as far apart as those of f32."""
 
+APPROXIMATE = "approximate"
 ZERO_EXTEND = "zeroExtend"
 """With this attribute, rocMLIR's convert reads an integer as unsigned. The reader makes it two converts."""
 
@@ -216,13 +217,24 @@ class BitCastOp(UnaryOp):
 
 @irdl_op_definition
 class QuantizeLinearOp(ElementwiseOp):
-    """The result is round(input / scale) + bias, clamped to its range. Floats skip the rounding."""
+    """The result is round(input / scale) + bias, clamped to its range. Floats skip the rounding.
+
+    If it is `approximate`, a near tie may go either way, so the arithmetic before it keeps its shortcuts.
+    """
 
     name = "migraphx.quantizelinear"
     input = operand_def(Shaped)
     scale = operand_def(Shaped)
     bias = opt_operand_def(Shaped)
     traits = traits_def(Exact(), Discontinuous(), DomainEdge(operand=1))
+
+    @property
+    def is_approximate(self) -> bool:
+        return APPROXIMATE in self.attributes
+
+    @property
+    def discontinuous_operands(self) -> list[SSAValue]:
+        return [] if self.is_approximate else self.float_operands
 
     def infer(self) -> Shaped:
         x, scale, *bias = self.inputs

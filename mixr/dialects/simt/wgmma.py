@@ -119,7 +119,9 @@ class WgmmaOp(HopperOp):
         if self.a_is_in_registers:
             needed = value_type(inputs, 16 // inputs.bytes)
             require(self.a.type == needed, f"needs a descriptor or a {needed}, not {self.a.type}")
-            require(inputs.bytes == 2, f"takes only 16-bit elements from registers, not {inputs}")
+            require(
+                inputs.bytes <= 2, f"takes at most 16-bit elements from registers, not {inputs}"
+            )
             require(not self.transpose_a, "cannot transpose an operand in registers")
         if self.transpose_a or self.transpose_b:
             require(inputs.bytes == 2, f"transposes elements of 16 bits, not {inputs}")

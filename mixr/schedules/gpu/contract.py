@@ -83,8 +83,8 @@ def list_basic_gemms(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
 
 
 def _select_mma(spec: Contract, gpu: Gpu) -> Mma | None:
-    select = select_wgmma if gpu.wgmma_inputs else select_warp_mma
-    return select(gpu, (spec.lhs, spec.rhs), spec.accumulator, spec.tf32)
+    product = gpu, (spec.lhs, spec.rhs), spec.accumulator, spec.tf32
+    return select_wgmma(*product, promotes=True) if gpu.wgmma_inputs else select_warp_mma(*product)
 
 
 def is_small_but_deep(spec: Contract, gpu: Gpu) -> bool:
@@ -222,7 +222,7 @@ def _list_tilings(form: _GemmForm, names: Sequence[str], gpu: Gpu) -> Iterator[C
 
 def _may_suit_multistage(spec: Contract, gpu: Gpu) -> bool:
     """Tell whether Hopper's own GEMM would leave an operand to its few producer threads."""
-    mma = select_wgmma(gpu, (spec.lhs, spec.rhs), spec.accumulator, spec.tf32)
+    mma = _select_mma(spec, gpu)
     if not gpu.wgmma_inputs or mma is None:
         return False
     has_tma = all(can_load_lhs_by_tma(side, mma) for side in (spec, spec.transpose()))

@@ -39,8 +39,9 @@ def _is_stored_narrow(op: mx.TensorOp, anchor: Anchor) -> bool:
 
     A sum that is not yet rounded stays wide, except for an image so large that its bytes matter.
     """
-    if isinstance(op, mx.DequantizeLinearOp):
-        return op.inputs[0].dtype.bits <= 8
+    source = op.input.owner if isinstance(op, mx.ConvertOp) and op.type.dtype.bits > 8 else op
+    if isinstance(source, mx.DequantizeLinearOp) and source.inputs[0].dtype.bits <= 8:
+        return True
     if not isinstance(op, mx.ConvertOp) or op.type.dtype.bits <= op.inputs[0].dtype.bits:
         return False
     is_large_image = isinstance(anchor.op, mx.AnyConvolutionOp) and costs.is_large(op.inputs[0])

@@ -39,6 +39,8 @@ class ExpandOp(RewritePattern):
         direct = (f32, f64, *self.target.native_floats)
         if op.name == "arith.extf":
             return source not in direct
+        if source is f32 and result.bits == 8 and self._saturates_natively(op):
+            return False
         return result not in direct or (source is f64 and result is not f32)
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
@@ -55,6 +57,12 @@ class ExpandOp(RewritePattern):
         rewriter.replace(op, expansion, [result.broadcast(axes).ssa])
         if increment:  # The expansion has added the 1 already.
             rewriter.replace(increment, [], [result.broadcast(axes).ssa])
+
+    def _saturates_natively(self, op: Operation) -> bool:
+        """Tell whether a conversion is of a clamped value, to a type of the chip's wgmma."""
+        result = dtype_of(op.results[0].type)
+        is_native = isinstance(self.target, targets.Gpu) and result in self.target.wgmma_inputs
+        return is_native and arithmetic.find_clamped(op.operands[0], *result.limits) is not None
 
     def _is_quick(self, op: Operation) -> bool:
         """Tell whether a function may use a GPU's approximate instructions."""

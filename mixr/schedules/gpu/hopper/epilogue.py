@@ -3,10 +3,13 @@
 Where it can, a warp writes a panel of 16 x 64 results to shared memory by stmatrix, and TMA stores it
 from there. If TMA cannot, because rows are uneven, unaligned or predicated, the warp makes a staged
 store from that panel itself. Any other store goes straight from registers.
+
+A line of a panel has 128 bytes. So where the results are bytes, a panel has 128 columns.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 
 from xdsl.ir import SSAValue
@@ -30,7 +33,7 @@ from mixr.schedules.gpu.common.layout import EPILOGUE_N, WARP_M, AccumulatorLayo
 from mixr.schedules.gpu.common.lengths import is_within
 from mixr.schedules.gpu.common.mma import Mma
 from mixr.schedules.gpu.common.staged_stores import StagedStore, list_stageable_stores
-from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, SharedTile, TileOrigin
+from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT, SharedTile, TileOrigin, panel_width
 from mixr.schedules.gpu.hopper.read_backs import ReadBacks
 from mixr.schedules.gpu.hopper.wgmma import Wgmma
 from mixr.schedules.gpu.tma.tiled import TmaTiledView
@@ -38,28 +41,39 @@ from mixr.schedules.gpu.tma.warp_specialization import WARPS_PER_GROUP, WarpSpec
 
 Values = Mapping[Scalar, Value]
 """These nodes of the stores' expressions are already in registers."""
-PANEL_ELEMENTS, PANEL_BYTES = WARP_M * EPILOGUE_N, WARP_M * SWIZZLE_BYTES
+PANEL_BYTES = WARP_M * SWIZZLE_BYTES
 """This is the size of one warp's panel."""
 MAX_TMA_STORES = 8
 """Each tensor map takes 128 of the 4,352 bytes that a kernel's parameters may have."""
 
 
+TmaStores = Sequence[tuple[Store, TmaTiledView]]
+
+
 @cache_in_scenario
 def find_tma_stores(
-    spec: Contract | Attention, mma: Mma, epilogue_n: int
-) -> list[tuple[Store, TmaTiledView]]:
-    """Return the stores that TMA can make, where a warp writes `epilogue_n` columns."""
-    n = num_points(spec.n)
-    has_whole_panels = epilogue_n % EPILOGUE_N == 0 or is_within(n, epilogue_n)
-    if not isinstance(mma, Wgmma) or not has_whole_panels or n % 8 != 0:
+    spec: Contract | Attention, mma: Mma, epilogue_n: int, takes_bytes: bool = True
+) -> TmaStores:
+    """Return the stores that TMA can make, where a warp writes `epilogue_n` columns.
+
+    They are all of 16 bits, or all of 8 if no store has 16.
+    """
+    n, has_halves = num_points(spec.n), any(x.value.type.bytes == 2 for x in spec.stores)
+    size = 2 if has_halves or not takes_bytes or find_read_backs(spec) else 1
+    has_whole_panels = epilogue_n % (SWIZZLE_BYTES // size) == 0 or is_within(n, epilogue_n)
+    if not isinstance(mma, Wgmma) or not has_whole_panels or n % (16 // size) != 0:
         return []
     found = []
     for store in spec.stores[:MAX_TMA_STORES]:
-        if store.predicate or store.combiner or store.value.type.bytes != 2:
+        if store.predicate or store.combiner or store.value.type.bytes != size:
             continue
         if view := TmaTiledView.match(store.buffer, store.offset, spec.m, spec.n):
             found.append((store, view))
     return found
+
+
+def count_panel_columns(stores: TmaStores) -> int:
+    return panel_width(stores[0][0].value.type) if stores else EPILOGUE_N
 
 
 @cache_in_scenario
@@ -81,10 +95,10 @@ def count_staging_bytes(stores: Sequence[StagedStore], consumers: int) -> int:
 
 @cache_in_scenario
 def count_epilogue_stage_bytes(
-    spec: Contract | Attention, mma: Mma, epilogue_n: int, consumers: int
+    spec: Contract | Attention, mma: Mma, epilogue_n: int, consumers: int, takes_bytes: bool = True
 ) -> int:
     """Return the shared memory of one epilogue stage: a panel of each type for each warp."""
-    types = {store.value.type for store, _ in find_tma_stores(spec, mma, epilogue_n)}
+    types = {store.value.type for store, _ in find_tma_stores(spec, mma, epilogue_n, takes_bytes)}
     return len(types) * WARPS_PER_GROUP * consumers * PANEL_BYTES
 
 
@@ -106,6 +120,18 @@ def count_load_registers(spec: Contract | Attention, loads: Sequence[Load], widt
     return registers
 
 
+def cut_panel(layout: AccumulatorLayout, start: int, panel_n: int) -> AccumulatorLayout:
+    """Return the layout of the panel from column `start` on. Only one of bytes ends with its tile."""
+    return layout.with_width(
+        min(panel_n, layout.width - start) if panel_n > EPILOGUE_N else panel_n
+    )
+
+
+def locate_in_panel(panel: AccumulatorLayout, tile: SharedTile) -> Expr:
+    """Return where in a warp's own 16 lines each of a thread's elements lies."""
+    return tile.swizzle(panel.block.b, replace(panel, warp_row=ZERO).row, panel.column)
+
+
 class TmaEpilogue:
     """Each warp has its own ring of `stages` panels for its 16 rows, so warps need no barrier."""
 
@@ -118,14 +144,17 @@ class TmaEpilogue:
         stages: int,
         staged_stores: Sequence[StagedStore] = (),
         read_backs: ReadBacks | None = None,
+        takes_bytes: bool = True,
     ):
         self.block, self.spec, self.mma, self.stages = block, spec, mma, stages
-        self.tma_stores = find_tma_stores(spec, mma, epilogue_n)
+        self.tma_stores = find_tma_stores(spec, mma, epilogue_n, takes_bytes)
+        self.panel_n = count_panel_columns(self.tma_stores)
+        self.panel_elements = WARP_M * self.panel_n
         self.staged_stores, self.read_backs = staged_stores, read_backs
         by_panel = [*dict(self.tma_stores), *(staged.store for staged in self.staged_stores)]
         self.direct_stores = [store for store in spec.stores if store not in by_panel]
         self.tensor_maps = [view.make_tensor_map(block, WARP_M) for _, view in self.tma_stores]
-        size = WARPS_PER_GROUP * block.consumers * stages * PANEL_ELEMENTS
+        size = WARPS_PER_GROUP * block.consumers * stages * self.panel_elements
         types = dict.fromkeys(store.value.type for store, _ in self.tma_stores)
         self.buffers = {x: block.b.allocate_scratch(x, size, TILE_ALIGNMENT) for x in types}
         types = dict.fromkeys(staged.store.value.type for staged in self.staged_stores)
@@ -177,15 +206,15 @@ class TmaEpilogue:
         panels = [
             (layout, acc, start)
             for layout, acc in accumulators
-            for start in range(0, layout.width, EPILOGUE_N)
+            for start in range(0, layout.width, self.panel_n)
         ]
         issued = 0
         for number, (layout, acc, start) in enumerate(panels):
             rows, n = origin.point.along(spec.m, origin.m + layout.row), origin.n + start
-            panel = layout.with_width(EPILOGUE_N)
+            panel = cut_panel(layout, start, self.panel_n)
             with read_residuals(number) if read_residuals else nullcontext({}) as residuals:
                 whole = {spec.acc: acc, **(preloaded or {})}
-                given = {x: layout.slice_columns(y, start, EPILOGUE_N) for x, y in whole.items()}
+                given = {x: layout.slice_columns(y, start, panel.width) for x, y in whole.items()}
                 given |= {**(per_row or {}), **residuals}
                 point = rows.along(spec.n, n + panel.column)
                 corner = TileOrigin(origin.point, origin.m + layout.warp_row * WARP_M, n)
@@ -222,7 +251,7 @@ class TmaEpilogue:
     def _store_directly(
         self, panel: AccumulatorLayout, columns_left: int, rows: Point, n: Expr, given: Values
     ) -> None:
-        spec, layout = self.spec, panel.with_width(min(EPILOGUE_N, columns_left))
+        spec, layout = self.spec, panel.with_width(min(panel.width, columns_left))
         given = {node: panel.slice_columns(x, 0, layout.width) for node, x in given.items()}
         point = rows.along(spec.n, n + layout.column)
         combine = partial(layout.reduce_segments, spec) if isinstance(spec, Contract) else None
@@ -231,7 +260,7 @@ class TmaEpilogue:
     def _stage_panel(self, panel: AccumulatorLayout, value: Value, width: int) -> SharedTile:
         """Write the first `width` columns of a panel to the warp's shared memory."""
         b = self.block.b
-        tile = SharedTile(self.staging[value.dtype], self.block.warp * PANEL_ELEMENTS, WARP_M)
+        tile = SharedTile(self.staging[value.dtype], self.block.warp * self.panel_elements, WARP_M)
         b.sync_warp()  # Other lanes may still be reading the panel before.
         for column in range(0, round_up(width, 16), 16):
             address = panel.find_matrix_address(tile, ZERO, column)
@@ -250,16 +279,19 @@ class TmaEpilogue:
         """Store one panel, after `issued` others of this tile."""
         block, b = self.block, self.block.b
         stage = block.warp * self.stages + issued % self.stages
-        tile = SharedTile(self.buffers[value.dtype], stage * PANEL_ELEMENTS, WARP_M)
+        tile = SharedTile(self.buffers[value.dtype], stage * self.panel_elements, WARP_M)
         if issued == 0:  # TMA may still be reading any stage, for the tile before.
             b.tma_wait(pending=0)
             b.sync_warp()
         elif issued >= self.stages:
             b.tma_wait(pending=self.stages - 1)
             b.sync_warp()
-        for column in range(0, EPILOGUE_N, 16):
-            address = panel.find_matrix_address(tile, ZERO, column)
-            b.store_matrix(panel.slice_columns(value, column, 16), address)
+        if value.dtype.bytes == 1:  # stmatrix would take a lane's pairs of columns out of order.
+            block.evaluator.memory.store(value, tile.memory, locate_in_panel(panel, tile))
+        else:
+            for column in range(0, EPILOGUE_N, 16):
+                address = panel.find_matrix_address(tile, ZERO, column)
+                b.store_matrix(panel.slice_columns(value, column, 16), address)
         block.fence_warp()
         # This is predicated, and not in a branch: a divergent branch in a loop would cost the whole
         # loop its uniform registers.

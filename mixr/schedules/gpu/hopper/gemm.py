@@ -31,7 +31,12 @@ from mixr.schedules.gpu.common.tiles import TileOrigin
 from mixr.schedules.gpu.hopper.epilogue import TmaEpilogue
 from mixr.schedules.gpu.hopper.gemm_space import list_basic_tilings, rank_tilings
 from mixr.schedules.gpu.hopper.gemm_tiling import HopperGemmTiling
-from mixr.schedules.gpu.hopper.main_loops import repeat_along_m, run_main_loop, run_patch_main_loop
+from mixr.schedules.gpu.hopper.main_loops import (
+    repeat_along_m,
+    run_main_loop,
+    run_patch_main_loop,
+    run_promoting_main_loop,
+)
 from mixr.schedules.gpu.hopper.patches import PatchLoader
 from mixr.schedules.gpu.hopper.read_backs import ReadBacks
 from mixr.schedules.gpu.hopper.residuals import ResidualLoader
@@ -93,12 +98,19 @@ class _GemmKernel:
         sources = t.read_back_sources
         read_backs = ReadBacks(block, t.spec, sources, t.m_repeats) if sources else None
         self.epilogue = TmaEpilogue(
-            block, t.spec, t.mma, t.epilogue_n, t.epilogue_stages, t.staged_stores, read_backs
+            block,
+            t.spec,
+            t.mma,
+            t.epilogue_n,
+            t.epilogue_stages,
+            t.staged_stores,
+            read_backs,
+            not t.is_basic,
         )
         self.residuals = None
         if t.residual_stages:
             self.residuals = ResidualLoader(
-                self.scheduler, self._locate, t.spec, t.mma, t.block_n, t.residual_stages
+                self.scheduler, self._locate, t.spec, t.mma, t.block_n, t.panel_n, t.residual_stages
             )
         loaders = self.loader, self.resident_rhs, self.patch_loader
         self.pipeline_states = [loader.pipeline.state for loader in loaders if loader]
@@ -243,7 +255,8 @@ class _GemmKernel:
                 on_issued,
             )
         else:
-            accs = run_main_loop(t.mma, layouts, loader, t.k_steps, self.resident_rhs, on_issued)
+            run = run_promoting_main_loop if t.promotes_sums else run_main_loop
+            accs = run(t.mma, layouts, loader, t.k_steps, self.resident_rhs, on_issued)
         if t.ping_pong:
             self._skip_tiles()
         return accs

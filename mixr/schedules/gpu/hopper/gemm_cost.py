@@ -23,7 +23,6 @@ from mixr.schedules.common.caches import cache_while_scheduling
 from mixr.schedules.gpu.common.estimates import ElementWork, measure_element, smooth_max
 from mixr.schedules.gpu.common.lengths import count_typical
 from mixr.schedules.gpu.common.operands import TiledOperand
-from mixr.schedules.gpu.hopper.epilogue import find_tma_stores
 from mixr.schedules.gpu.hopper.gemm_tiling import HopperGemmTiling
 from mixr.schedules.gpu.hopper.load_cost import RegisterLoadCosts
 from mixr.schedules.gpu.hopper.patches import ImagePatch
@@ -32,6 +31,8 @@ from mixr.schedules.gpu.tma.im2col import TmaIm2colView
 from mixr.schedules.gpu.tma.warp_specialization import WGMMA_M
 
 WIDE_TILE = 128 * 256
+PROMOTION_WAIT, PROMOTION_PER_COLUMN = 100, 0.6
+"""A consumer takes about so many cycles to wait for a product of f8, and to add each column of it."""
 
 
 @dataclass(frozen=True)
@@ -173,7 +174,7 @@ class GemmEstimator:
         if staged := t.staged_stores:
             # A warp's store then writes one or two cache lines, where a direct one writes eight.
             column += costs.direct_store_per_column / (2 * min(x.vector_width for x in staged))
-        elif not find_tma_stores(t.spec, t.mma, t.epilogue_n):
+        elif not t.tma_stores:
             column += costs.direct_store_per_column * min(t.typical_rows / WGMMA_M, 1)
         cycles = t.m_repeats * t.epilogue_n * column
         if not t.ping_pong:  # Cooperative consumers run their epilogues at once, and contend.
@@ -228,6 +229,10 @@ def _estimate_step(t: HopperGemmTiling, costs: HopperGemmCosts) -> float:
     shared_memory = costs.shared_read_per_column * products * t.block_n
     shared_memory += costs.shared_write_per_line * lines_written
     latency = costs.memory_latency / max(t.stages - 1, 1) if hint(t.k_steps) > t.stages else 0.0
+    if t.promotes_sums:
+        own_share = t.m_repeats / m_products
+        adding = t.m_repeats * (PROMOTION_WAIT + PROMOTION_PER_COLUMN * t.block_n)
+        tensor_cores = smooth_max(tensor_cores, own_share * tensor_cores + adding)
     return smooth_max(tensor_cores, shared_memory, loads, costs.min_step, latency)
 
 

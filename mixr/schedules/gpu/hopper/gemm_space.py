@@ -23,7 +23,7 @@ from mixr.schedules.gpu.hopper.gemm_tiling import MAX_STAGES, HopperGemmTiling
 from mixr.schedules.gpu.hopper.patches import list_patches
 from mixr.schedules.gpu.hopper.residuals import find_residuals
 from mixr.schedules.gpu.hopper.split_k import list_splits
-from mixr.schedules.gpu.hopper.wgmma import Wgmma, select_wgmma
+from mixr.schedules.gpu.hopper.wgmma import Wgmma, is_promoted, select_wgmma
 from mixr.schedules.gpu.tma.warp_specialization import WGMMA_M
 from mixr.targets import Gpu
 from mixr.targets.costs import load_costs
@@ -71,7 +71,9 @@ def list_basic_tilings(spec: Contract, gpu: Gpu) -> Iterator[HopperGemmTiling]:
 
 
 def _list_fitting(spec: Contract, gpu: Gpu, is_basic: bool) -> Iterator[HopperGemmTiling]:
-    mma = select_wgmma(gpu, (spec.lhs, spec.rhs), spec.accumulator, spec.tf32)
+    mma = select_wgmma(
+        gpu, (spec.lhs, spec.rhs), spec.accumulator, spec.tf32, promotes=not is_basic
+    )
     mma = mma or Fma(spec.accumulator, num_points(spec.axes))
     tilings = _list_tilings(_arrange_axes(spec), gpu, mma, is_basic)
     for tiling in map(_choose_residual_stages, tilings):
@@ -151,7 +153,7 @@ def _list_k_loops(spec: Contract, mma: Mma) -> Iterator[tuple[TiledOperand, Tile
     # A convolution of few channels may gather all of k in one step.
     all_k = round_up(hint(k), mma.k_granule)
     may_gather = isinstance(mma, Wgmma) and mma.choose_block_k(k) < all_k <= MAX_GATHERED_K
-    if may_gather and lhs.with_tile(WGMMA_M, all_k).is_gathered:
+    if may_gather and not is_promoted(mma) and lhs.with_tile(WGMMA_M, all_k).is_gathered:
         yield lhs, rhs, all_k
 
 
@@ -209,7 +211,7 @@ def _list_raster_orders(t: HopperGemmTiling) -> list[bool]:
 
 
 def _list_residual_stages(t: HopperGemmTiling) -> list[int]:
-    if t.split_k > 1 or not find_residuals(t.spec, t.mma):
+    if t.split_k > 1 or not find_residuals(t.spec, t.mma, t.panel_n):
         return []
     return [n for n in (4, 3, 2, 1) if t.epilogue_panels % n == 0]
 

@@ -18,11 +18,14 @@ from mixr.schedules.gpu.common.staged_stores import StagedStore
 from mixr.schedules.gpu.common.tiles import TILE_ALIGNMENT
 from mixr.schedules.gpu.hopper.epilogue import (
     PANEL_BYTES,
+    TmaStores,
     count_epilogue_stage_bytes,
     count_load_registers,
+    count_panel_columns,
     count_staging_bytes,
     find_epilogue_loads,
     find_staged_stores,
+    find_tma_stores,
 )
 from mixr.schedules.gpu.hopper.patches import ImagePatch
 from mixr.schedules.gpu.hopper.read_backs import Sources, find_source_registers, reads_back
@@ -32,7 +35,7 @@ from mixr.schedules.gpu.hopper.split_k import (
     count_clusters_at_once,
     count_partial_bytes,
 )
-from mixr.schedules.gpu.hopper.wgmma import Wgmma
+from mixr.schedules.gpu.hopper.wgmma import Wgmma, is_promoted
 from mixr.schedules.gpu.tma.warp_specialization import MBARRIER_BYTES, WARPS_PER_GROUP, WGMMA_M
 from mixr.support.lazy_fields import cached_property, copy_with_caches
 from mixr.targets import Gpu
@@ -68,7 +71,8 @@ class HopperGemmTiling:
     max_stages: int | None = None
     max_raster_group: int = 16
     is_basic: bool = False
-    """A basic tiling has no staged stores, and takes the positions of its batch one after another."""
+    """A basic tiling has no staged stores and no panels of bytes, widens f8 to f16, and takes the
+    positions of its batch one after another."""
 
     @property
     def knobs(self) -> dict[str, int]:
@@ -128,6 +132,10 @@ class HopperGemmTiling:
     def k_steps(self) -> int:
         """One block's main loop has this many steps for a tile."""
         return num_points(self.lhs.taps) * self.steps_per_tap
+
+    @property
+    def promotes_sums(self) -> bool:
+        return is_promoted(self.mma) and self.k_steps != 1
 
     @property
     def patches_per_tile(self) -> int:
@@ -237,9 +245,17 @@ class HopperGemmTiling:
         return choose_slice_width(self.valid_rows, self.block_n, granule, warps)
 
     @cached_property
+    def tma_stores(self) -> TmaStores:
+        return find_tma_stores(self.spec, self.mma, self.epilogue_n, not self.is_basic)
+
+    @property
+    def panel_n(self) -> int:
+        return count_panel_columns(self.tma_stores)
+
+    @cached_property
     def epilogue_panels(self) -> int:
         """One warp writes this many panels of a tile."""
-        return self.m_repeats * ceil_div(self.epilogue_n, EPILOGUE_N)
+        return self.m_repeats * ceil_div(self.epilogue_n, self.panel_n)
 
     @cached_property
     def staged_stores(self) -> list[StagedStore]:
@@ -275,11 +291,11 @@ class HopperGemmTiling:
     def operand_capacity(self) -> int:
         """This many bytes of shared memory are left for the operands."""
         reserved = MBARRIER_BYTES + self.epilogue_stages * count_epilogue_stage_bytes(
-            self.spec, self.mma, self.epilogue_n, self.consumers
+            self.spec, self.mma, self.epilogue_n, self.consumers, not self.is_basic
         )
         reserved += count_staging_bytes(self.staged_stores, self.consumers)
         if self.residual_stages:
-            panels = self.residual_stages * len(find_residuals(self.spec, self.mma))
+            panels = self.residual_stages * len(find_residuals(self.spec, self.mma, self.panel_n))
             reserved += panels * WARPS_PER_GROUP * self.consumers * PANEL_BYTES
         if self.patch:
             reserved += TILE_ALIGNMENT  # This is for its line of zeros.
@@ -355,9 +371,13 @@ class HopperGemmTiling:
             if partial_bytes > self.operand_capacity:
                 return False
         if self.patch:  # A thread then also holds its part of A, for two taps.
-            registers = self.m_repeats * (self.block_n + self.block_k) // 2
+            line_bytes = self.block_k * self.mma.inputs.bytes
+            registers = self.m_repeats * (self.block_n // 2 + line_bytes // 4)
             if registers > (112 if self.consumers == 3 else 192):
                 return False
+        with_product = (self.m_repeats + 1) * self.block_n // 2
+        if self.promotes_sums and with_product > (128 if self.consumers == 3 else 200):
+            return False
         needed_stages = 3 if self.split_k > 1 else 2
         # A step releases the stage of the one before, so with one stage a second would never come.
         steps = max(hint(self.k_steps), 2) if sizes.is_symbolic(self.k_steps) else self.k_steps

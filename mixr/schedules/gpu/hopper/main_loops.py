@@ -66,6 +66,33 @@ def run_main_loop(
     return results
 
 
+def run_promoting_main_loop(
+    mma: Mma,
+    layouts: Sequence[AccumulatorLayout],
+    loader: TileLoader,
+    steps: int,
+    resident_rhs: TileLoader | None = None,
+    on_issued: Callable[[], None] = lambda: None,
+) -> Sequence[Value]:
+    """Do as `run_main_loop`, but begin each product from zero, and add it to the total in f32.
+
+    A consumer waits for each product at once, so one set of registers holds them all in turn. The
+    tensor cores run the other consumers' products while it adds.
+    """
+    block, b, pipeline = loader.block, loader.block.b, loader.pipeline
+    accs = [IterArg(b.constant(mma.accumulator, 0, layout.axes)) for layout in layouts]
+    with b.loop(steps, [*accs, pipeline.state]) as step:
+        stage = pipeline.consumer_wait()
+        lhs, rhs = loader.get_tiles(stage) + (resident_rhs.get_tiles(step) if resident_rhs else [])
+        for layout, acc in zip(layouts, accs):
+            (partial,) = mma.wait(block, 0, mma.issue(layout, lhs, rhs, None))
+            if layout is layouts[-1]:
+                pipeline.consumer_release(stage)
+            acc.value += partial
+    on_issued()
+    return [acc.value for acc in accs]
+
+
 def run_patch_main_loop(
     mma: Mma,
     layouts: Sequence[AccumulatorLayout],

@@ -27,7 +27,7 @@ from mixr.algebra.kernel_spec import Axes
 from mixr.algebra.scalar import Load
 from mixr.dialects.simt import SWIZZLE_BYTES
 from mixr.dialects.syntax import length_of
-from mixr.dtypes import i32
+from mixr.dtypes import i8, i32
 from mixr.schedules.builder import Address, ceil_div, round_up
 from mixr.schedules.common.caches import cache_while_scheduling
 from mixr.schedules.common.evaluate import Point
@@ -157,7 +157,9 @@ class ImagePatch:
 def list_patches(lhs: TiledOperand) -> list[ImagePatch]:
     """Return the patches over the innermost axis of taps, the two innermost, and so on."""
     load, taps = lhs.value, lhs.taps
-    if not isinstance(load, Load) or load.type.bytes != 2 or not taps or not lhs.mn_axes:
+    if not isinstance(load, Load) or not taps or not lhs.mn_axes:
+        return []
+    if load.type.bytes != 2 and load.type is not i8:
         return []
     image = ChannelsLastImage.match(load, lhs.mn_axes, taps, lhs.k_axes)
     if image is None:
@@ -219,10 +221,10 @@ class PatchLoader:
         if in_image := simplify_predicate(patch.image.predicate, at):
             line = b.test_predicate(in_image).select(line, self.zero_line)
 
-        a_layout = layout.with_width(self.lhs.block_k)
-        first = tile.swizzle(b, b.bind_variable(line, tile.lines), lane // WARP_M * 8)
+        a_layout, chunk = layout.with_width(self.lhs.block_k), 16 // tile.dtype.bytes
+        first = tile.swizzle(b, b.bind_variable(line, tile.lines), lane // WARP_M * chunk)
         # Within a swizzled line, the offset of a later k differs from the first by the bits of k.
-        offsets = [b.index(first, i32) ^ k for k in range(0, a_layout.width, 16)]
-        axes = a_layout.with_width(16).axes
+        offsets = [b.index(first, i32) ^ k for k in range(0, a_layout.width, 2 * chunk)]
+        axes = a_layout.with_width(2 * chunk).axes
         fragments = [b.load_matrix(Address(tile.memory, offset), axes) for offset in offsets]
         return RegisterOperand(a_layout, b.concat(fragments, a_layout.axes))

@@ -74,6 +74,11 @@ class Wgmma(Mma):
         return block.b.wgmma_wait(values, pending)
 
 
+def is_promoted(mma: Mma) -> bool:
+    """Tell whether it is wgmma on f8, whose sums keep only 14 bits, so that each step's is added in f32."""
+    return isinstance(mma, Wgmma) and mma.inputs.is_float and mma.inputs.bits == 8
+
+
 def _make_descriptor(block: ThreadBlock, shared: SharedOperand, mn: Expr, k: int) -> Value:
     """Return the matrix descriptor of a tile from (mn, k) on."""
     tile = shared.tile
@@ -89,13 +94,19 @@ def _make_descriptor(block: ThreadBlock, shared: SharedOperand, mn: Expr, k: int
 
 
 def select_wgmma(
-    gpu: Gpu, operands: Sequence[Scalar], accumulator: DType, tf32: bool = False
+    gpu: Gpu,
+    operands: Sequence[Scalar],
+    accumulator: DType,
+    tf32: bool = False,
+    promotes: bool = False,
 ) -> Wgmma | None:
     """Return the wgmma that multiplies these operands with no loss, or as `tf32`, if there is one.
 
-    f8 goes as f16: Hopper's own f8 instruction keeps only about 14 bits of each sum.
+    f8 goes as f16, unless the main loop `promotes` its sums and both operands have one of the chip's types.
     """
-    dtype, *other_types = widen_small_floats({operand.type for operand in operands})
+    types = {operand.type for operand in operands}
+    is_native = promotes and len(types) == 1 and types.issubset(gpu.wgmma_inputs)
+    dtype, *other_types = types if is_native else widen_small_floats(types)
     if other_types or accumulator not in (f32, i32):
         return None
     return Wgmma(dtype, accumulator) if tf32 or dtype in gpu.wgmma_inputs else None
