@@ -252,8 +252,12 @@ def _extract_launches(
 
     all_launches: list[Launch] = [*plan.launches, *plan.init_launches]
     packed = {b for n in numbers for b in all_launches[n].buffers if b.space == "prepared"}
-    init_numbers = range(len(plan.launches), len(all_launches))
-    chosen = [*numbers, *(n for n in init_numbers if packed & set(all_launches[n].buffers))]
+    init_numbers: list[int] = []
+    for n in reversed(range(len(plan.launches), len(all_launches))):
+        if packed & set(all_launches[n].buffers):
+            packed |= {b for b in all_launches[n].buffers if b.space == "prepared"}
+            init_numbers.insert(0, n)
+    chosen = [*numbers, *init_numbers]
     launches = tuple(
         replace(all_launches[n], arguments=tuple(map(rebind, all_launches[n].arguments)))
         for n in chosen

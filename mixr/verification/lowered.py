@@ -54,19 +54,20 @@ def extract_lowered_part(source: FuncOp, account: FusionReport, wrong: KernelChe
     for op in ops:
         if isinstance(op, host.LaunchOp) and op.continues and launches:
             launches[-1].append(op)
-        elif isinstance(op, kernel.KernelOp) or (isinstance(op, host.LaunchOp) and not op.init):
+        elif isinstance(op, kernel.KernelOp | host.LaunchOp) and not _runs_once(op):
             launches += [[]] * joins[op.kernel] if isinstance(op, host.LaunchOp) else []
             launches.append([op])
     parts = (part for group in wrong.groups for part in group.parts or [group])
     chosen = [op for part in parts for op in launches[part.number]]
     used = {
-        value for op in chosen for value in op.operands if isinstance(value.owner, host.AllocOp)
+        value
+        for op in chosen
+        for value in _list_operands(op)
+        if isinstance(value.owner, host.AllocOp)
     }
-    packing = [
-        op for op in ops if isinstance(op, host.LaunchOp) and op.init and used & set(op.operands)
-    ]
+    packing = [op for op in ops if _runs_once(op) and used.intersection(_list_operands(op))]
     for op in packing + chosen:
-        for value in (value for inner in op.walk() for value in inner.operands):
+        for value in _list_operands(op):
             if value.owner in ops:
                 copy_definition(value)
         block.add_op(op.clone(moved))
@@ -88,3 +89,14 @@ def extract_lowered_part(source: FuncOp, account: FusionReport, wrong: KernelChe
     names = {op.kernel for op in packing + chosen if isinstance(op, host.LaunchOp)}
     ModuleOp([function, reference, *(op.clone() for op in nests if functions.name_of(op) in names)])
     return function
+
+
+def _list_operands(op: Operation) -> list[SSAValue]:
+    return [value for inner in op.walk() for value in inner.operands]
+
+
+def _runs_once(op: Operation) -> bool:
+    """Tell whether a launch or a kernel op fills constant memory."""
+    if isinstance(op, host.LaunchOp):
+        return op.init
+    return any(isinstance(x, kernel.StoreOp) and host.is_constant(x.buffer) for x in op.walk())

@@ -2,15 +2,19 @@
 
 import numpy as np
 import pytest
-from nets import Net, peer
+from nets import Net, assert_near, peer
+from onnx.reference import ReferenceEvaluator
 from plans import fuse, import_and_fuse
-from programs import CPU, Graph, check
+from programs import CARDS, CPU, SIMULATORS, Graph, check
 
 from mixr.algebra.kernel_spec import Contract
+from mixr.dialects import functions
 from mixr.dialects.migraphx import shaped
 from mixr.dtypes import DTYPES, f32
 from mixr.frontend import mlir
+from mixr.reference.inputs import draw_arguments
 
+HOPPERS = [device for device in (*SIMULATORS, *CARDS) if device.target == "sm_90a"]
 WINDOW = {"padding": [1, 0, 1, 2], "stride": [2, 1], "dilation": [1, 1]}
 
 
@@ -106,3 +110,70 @@ def test_integer_operators_multiply_bytes_exactly(op):
     model = net.model(y)
     assert all(spec.rhs.type.bits == 8 for spec in list_products(import_and_fuse(model)[0]))
     np.testing.assert_array_equal(CPU.compile(model).run({"x": x})[y], peer(model, {"x": x})[0])
+
+
+def draw_levels(text):
+    """Return arguments whose integers have their whole range."""
+    (function,) = functions.entry_points(mlir.parse(text))
+    random = np.random.default_rng(0)
+    return [
+        random.integers(-128, 128, x.shape, np.int8) if x.dtype == np.int8 else x
+        for x in draw_arguments(function, 0)
+    ]
+
+
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("device", HOPPERS, ids=str)
+@pytest.mark.parametrize(
+    ("type", "channels", "filters", "pin"),
+    [
+        ("si8", 64, 64, "block_m=128,block_n=64,patch_taps=9,split_k=1"),
+        ("si8", 160, 144, "block_m=64,block_n=144,patch_taps=3,split_k=1"),
+        ("f8E4M3FN", 32, 256, "block_m=64,block_n=128,ping_pong=1,by_tap=1,multicast=0"),
+    ],
+)
+def test_hopper_moves_bytes_by_tma(device, multiprocessors, type, channels, filters, pin):
+    def put_channels_last(shape):
+        return [shape[1] * shape[2] * shape[3], 1, shape[1] * shape[3], shape[1]]
+
+    def read(shape, scale):
+        levels = g.argument(shape, type, put_channels_last(shape))
+        return g.dequantizelinear(levels, g.broadcast(g.literal(scale, f32), shape))
+
+    g, shape = Graph(), (3, filters, 15, 14)
+    x, w = read((3, channels, 15, 14), 0.02), read((filters, channels, 3, 3), 0.01)
+    window = {"padding": [1] * 4, "stride": [1, 1], "dilation": [1, 1], "group": 1}
+    y = g.add(g.convolution(x, w, **window), read(shape, 0.03))
+    levels = g.quantizelinear(y, g.full(0.7, y), dtype=DTYPES[type])
+    pinned = {functions.PERF_CONFIG: f"v1:sm_90a:contract:{pin}"}
+    text = mlir.text_of(g.module("test", [levels], [put_channels_last(shape)], **pinned))
+    assembly = check(text, device, inputs=draw_levels(text)).kernels[0].assembly
+    assert ("e4m3.e4m3" if "f8" in type else "s8.s8") in assembly
+    assert "st.global" not in assembly
+    assert "div.rn" not in assembly
+
+
+@pytest.mark.parametrize("device", HOPPERS, ids=str)
+def test_hopper_promotes_sums_of_f8(device):
+    """Terms of one sign lose the most. In one sum of 14 bits, these would lose a hundredth."""
+    g, f8, random = Graph(), DTYPES["f8E4M3FN"], np.random.default_rng(0)
+    a, b = (random.uniform(0.5, 2, (n, 2048)).astype(f8.numpy) for n in (64, 32))
+    product = g.quant_dot(g.argument(a.shape, f8), g.swap(g.argument(b.shape, f8)), dtype=f32)
+    program = check(g.text(product), device, inputs=[a, b])
+    assert "e4m3.e4m3" in program.kernels[0].assembly
+    lost = 1 - program(a, b)[0] / (a.astype(np.float64) @ b.astype(np.float64).T)
+    assert 0 < lost.min() < lost.max() < 1.5e-3
+
+
+def test_the_sums_of_constant_weights_are_taken_once():
+    net, random = Net(19), np.random.default_rng(0)
+    y = net.DequantizeLinear(net.input("x", [2, 16, 6, 6], np.uint8), 0.1, np.uint8(3))
+    for taps in 3, 1:
+        levels = random.integers(0, 256, (16, 16, taps, taps), np.uint8)
+        y = net.Conv(y, net.DequantizeLinear(levels, 0.002, np.uint8(128)), pads=[taps // 2] * 4)
+        y = net.DequantizeLinear(net.QuantizeLinear(y, 0.3, np.uint8(90)), 0.3, np.uint8(90))
+    model, inputs = net.model(y), {"x": random.integers(0, 256, (2, 16, 6, 6), np.uint8)}
+    program = CPU.compile(model)
+    assert len(program._plan.launch_groups) == 2
+    expected = ReferenceEvaluator(model).run(None, inputs)
+    assert_near(program.run(inputs).values(), expected, 1e-3)

@@ -1,5 +1,6 @@
 """Print a simt function as LLVM IR for NVIDIA GPUs. Instructions that LLVM lacks are inline PTX."""
 
+import struct
 from collections.abc import Sequence
 from functools import cache
 
@@ -79,6 +80,24 @@ def _needs_no_rescale(dividend: SSAValue, divisor: SSAValue) -> bool:
     return is_negative and (arithmetic.find_splat(scaled.rhs) or 0) > 0
 
 
+def _is_only_quantized(quotient: SSAValue) -> bool:
+    """Tell whether an f32 is only rounded, shifted and clamped, on its way to an 8-bit type."""
+    steps = math.RoundEvenOp | arith.AddfOp | arith.MaximumfOp | arith.MinimumfOp
+    user, is_rounded = quotient.get_user_of_unique_use(), False
+    while isinstance(user, steps):
+        if (
+            isinstance(user, arith.AddfOp)
+            and not is_rounded
+            and arithmetic.find_splat(user.rhs) != 0
+        ):
+            return False
+        is_rounded |= isinstance(user, math.RoundEvenOp)
+        user = user.results[0].get_user_of_unique_use()
+    if user is None or user.name not in ("arith.fptosi", "arith.fptoui", "arith.truncf"):
+        return False
+    return dtype_of(quotient.type) is f32 and dtype_of(user.results[0].type).bits == 8
+
+
 def _is_continued(op: simt.WgmmaOp) -> bool:
     """Tell whether only the next op with an effect uses a product, as its own accumulator."""
     later = op.next_op
@@ -155,7 +174,27 @@ class NvptxPrinter(GpuPrinter):
             # div.full rescales a divisor that is tiny or huge, which takes five more instructions.
             kind = "approx.ftz" if _needs_no_rescale(*op.operands) else "full"
             return self._emit_for_each(f"div.{kind}.f32 $0, $1, $2;", op)
+        divisor = arithmetic.find_splat(op.operands[1])
+        if divisor and 2**-60 < divisor < 2**60 and _is_only_quantized(op.results[0]):
+            return self._divide_by_constant(op.operands[0], divisor)
         return self.emit_arithmetic(op)
+
+    def _divide_by_constant(self, dividend: SSAValue, divisor: float) -> Parts:
+        """Correct a product with the reciprocal by its remainder, where div.rn would branch.
+
+        That rounds correctly unless the remainder underflows, when a quantiser gives 0 in any case.
+        """
+        c, reciprocal, infinity = (
+            f"0f{struct.pack('>f', x).hex()}" for x in (divisor, 1 / divisor, float("inf"))
+        )
+        text = (
+            f"{{ .reg .f32 q, e, t; .reg .pred p; mul.rn.f32 q, $1, {reciprocal}; neg.f32 t, $1; "
+            f"fma.rn.f32 e, q, {c}, t; neg.f32 e, e; abs.f32 t, e; setp.lt.f32 p, t, {infinity}; "
+            f"@p fma.rn.f32 q, e, {reciprocal}, q; mov.f32 $0, q; }}"
+        )
+        return emit_distinct(
+            self.typed(dividend), lambda x: self.asm(text, [x], ["float"], pure=True)[0]
+        )
 
     def _convert_pairs(self, text: str, op: Operation, source: SSAValue) -> Parts:
         """Emit an instruction that makes the two bytes $0 of $1 and $2, of which $1 is the high one."""

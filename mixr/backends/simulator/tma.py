@@ -150,15 +150,21 @@ def _tma_store(op: simt.TmaStoreOp) -> Handler:
         for warp, chunks, corner in _list_copies(
             group, predicate, tensor, tile, index, coordinates
         ):
-            shared.start_read(warp, shared.granules(chunks, 16).ravel())
+            is_stored = np.zeros(tensor.box[::-1], np.bool_)
+            is_stored[tensor.slice_box(corner)[1]] = True
+            used = shared.granules(chunks[is_stored.reshape(len(chunks), -1).any(1)], 16).ravel()
+            shared.start_read(warp, used)
 
             def copy(
-                warp: Array = warp, chunks: Array = chunks, corner: list[int] = corner
+                warp: Array = warp,
+                chunks: Array = chunks,
+                corner: list[int] = corner,
+                used: Array = used,
             ) -> None:
                 box = shared.bytes.reshape(-1, 16)[chunks // 16].view(tensor.elements.dtype)
                 destination, inside = tensor.slice_box(corner)
                 destination[...] = box.reshape(tensor.box[::-1])[inside]
-                shared.finish_read(warp, shared.granules(chunks, 16).ravel())
+                shared.finish_read(warp, used)
 
             group.stores[int(warp[0])].open.append(copy)
 

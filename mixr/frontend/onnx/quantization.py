@@ -3,7 +3,12 @@
 from mixr.algebra import sizes
 from mixr.dtypes import DTYPES, DType, f32, f64, i64
 from mixr.frontend.builder.convolutions import add_bias, put_channels_last
-from mixr.frontend.builder.narrow_products import Levels, convolve_levels, multiply_levels
+from mixr.frontend.builder.narrow_products import (
+    Levels,
+    convolve_levels,
+    multiply_levels,
+    to_signed,
+)
 from mixr.frontend.builder.narrow_weights import (
     dequantize,
     has_nibbles,
@@ -87,6 +92,9 @@ def _read_narrow_weight(node: Node) -> tuple[Tensor, Tensor, Tensor | None]:
     packed that way.
     """
     x, scale, zero_point, block = node[0], node[1], node.optional(2), node.get("block_size", 0)
+    if x.dtype is BYTE and not block and zero_point:
+        # Matrix instructions take signed levels, and those around 128 then need no zero point.
+        x, zero_point = to_signed(x), to_signed(zero_point)
     if zero_point and zero_point.data is not None and not zero_point.data.astype(bool).any():
         zero_point = None
     if zero_point and has_nibbles(zero_point):

@@ -34,14 +34,17 @@ def is_anchor(op: mx.TensorOp) -> bool:
     return anchors and all(type.count != 0 for type in (op.type, *op.inputs))
 
 
+def _only_dequantizes(op: mx.TensorOp) -> bool:
+    """Tell whether an op only turns bytes into floats, so that the kernel that reads it should do that."""
+    source = op.input.owner if isinstance(op, mx.ConvertOp) and op.type.dtype.bits > 8 else op
+    return isinstance(source, mx.DequantizeLinearOp) and source.inputs[0].dtype.bits <= 8
+
+
 def _is_stored_narrow(op: mx.TensorOp, anchor: Anchor) -> bool:
     """Tell whether an op only widens a value, so that the kernel that reads it should do that.
 
     A sum that is not yet rounded stays wide, except for an image so large that its bytes matter.
     """
-    source = op.input.owner if isinstance(op, mx.ConvertOp) and op.type.dtype.bits > 8 else op
-    if isinstance(source, mx.DequantizeLinearOp) and source.inputs[0].dtype.bits <= 8:
-        return True
     if not isinstance(op, mx.ConvertOp) or op.type.dtype.bits <= op.inputs[0].dtype.bits:
         return False
     is_large_image = isinstance(anchor.op, mx.AnyConvolutionOp) and costs.is_large(op.inputs[0])
@@ -140,7 +143,7 @@ class Elements:
             return True
         if value in graph.stored:
             return False
-        if isinstance(op, mx.ViewOp):
+        if isinstance(op, mx.ViewOp) or _only_dequantizes(op):
             return True
         if fused := graph.fused.get(value):
             return fused.anchor is self.anchor or _is_stored_narrow(op, fused.anchor)

@@ -25,7 +25,7 @@ def list_allocations(function: FuncOp, plan: FusionPlan) -> list[Buffer]:
     """Return what each `host.alloc` of the fused function would hold, and leave the graph as it is."""
     emitter = _Emitter(function, plan, scratch := Block())
     emitter.emit()
-    found = [x for x, memref in emitter.memrefs.items() if isinstance(memref.owner, host.AllocOp)]
+    found = [x for x, memref in emitter.memrefs.items() if host.is_fused_alloc(memref)]
     scratch.drop_all_references()
     return found
 
@@ -78,5 +78,7 @@ class _Emitter:
         if value in self.arguments and not is_copy:
             op = host.BufferOp(value, constant=value in self.weights)
             return op, f"{value.name_hint or 'input'}{suffix}"
-        op = host.AllocOp(buffer_type(dtype, buffer.type.size))
+        op = host.AllocOp(
+            buffer_type(dtype, buffer.type.size), constant=buffer in self.plan.prepared
+        )
         return op, "out" if buffer in self.results else f"{value.name_hint or 'temp'}{suffix}"

@@ -39,6 +39,7 @@ from mixr.transforms.fuse.parameters import join_preparations, only_reads_argume
 from mixr.transforms.fuse.partials import find_broken_partials, plan_partial_reduction
 from mixr.transforms.fuse.resample import build_resample
 from mixr.transforms.fuse.twin_scatters import join_twin
+from mixr.transforms.fuse.weight_sums import find_weight_sums
 from mixr.transforms.kernel.axes import normalize_axes
 from mixr.transforms.kernel.siblings import join_sibling
 
@@ -65,6 +66,8 @@ class FusionPlan:
     """This gives what kernels write to fill a buffer."""
     overwritten: dict[Buffer, Version]
     """The memory of each of these results starts out holding an argument."""
+    prepared: set[Buffer]
+    """These are filled as the program is loaded, and not in each call."""
 
     def list_anchors(self) -> list[tuple[mx.TensorOp, KernelSpec]]:
         """Return the ops that kernels are built around, with their specs."""
@@ -129,8 +132,14 @@ def _plan_until_settled(function: FuncOp) -> FusionPlan:
             stored |= _find_narrow_stores(specs)
             numerics = Numerics(ops, stored)
             if not _misses_rounding(graph, numerics):
+                prepared = find_weight_sums(function, specs, results)
                 return FusionPlan(
-                    kernels, results, graph.reasons, graph.list_pieces, overwrites.arguments
+                    kernels,
+                    results,
+                    graph.reasons,
+                    graph.list_pieces,
+                    overwrites.arguments,
+                    prepared,
                 )
 
 

@@ -45,7 +45,7 @@ class FusedKernel:
 
 
 class FusionReport:
-    """A report has one group for each kernel. `function` is a copy of the graph, as `fuse` finds it."""
+    """A report has a group for each kernel of a call. `function` is a copy of the graph that `fuse` sees."""
 
     def __init__(self, graph: FuncOp):
         module, self.function = isolate_function(graph)
@@ -54,11 +54,14 @@ class FusionReport:
         self._plan = plan_fusion(self.function)
         self.results, self.overwritten = self._plan.results, self._plan.overwritten
         self._position = {op: i for i, op in enumerate(self.function.body.ops)}
-        self.groups = [self._describe(i, x) for i, x in enumerate(self._plan.kernels)]
+        prepared = self._plan.prepared
+        in_each_call = (x for x in self._plan.kernels if x.spec.stores[0].buffer not in prepared)
+        self.groups = [self._describe(i, x) for i, x in enumerate(in_each_call)]
 
     def _describe(self, number: int, planned: PlannedKernel) -> FusedKernel:
         spec = planned.spec
         reads = [buffer for buffer in list_read_buffers(spec) if buffer.data is None]
+        reads = [buffer for buffer in reads if buffer not in self._plan.prepared]
         writes = list(dict.fromkeys(store.buffer for store in spec.stores))
         reads = [*dict.fromkeys(self._find_earlier_version(x) if x in writes else x for x in reads)]
         given = {buffer.value for buffer in reads}

@@ -32,7 +32,11 @@ from mixr.transforms.kernel.parts import list_new_allocs
 from mixr.transforms.kernel.patterns import apply_patterns
 from mixr.transforms.lower import choices, joining, variants
 from mixr.transforms.lower.identity import KernelIdentity
-from mixr.transforms.lower.shared_packing import reuse_earlier_copies, share_packed_weights
+from mixr.transforms.lower.shared_packing import (
+    fill_constants_once,
+    reuse_earlier_copies,
+    share_packed_weights,
+)
 
 MAX_VARIED_KERNELS = 36
 """With more distinct kernels, each gets one variant on a CPU, where the others gain little for their time."""
@@ -302,6 +306,7 @@ class Schedule(ModulePass):
                 patterns = [pattern(scheduler) for pattern in PATTERNS]
                 with hints.expecting(dims.read_scenario(function)):
                     apply_patterns(patterns, with_progress(ops, len(ops), "Scheduling"))
+                fill_constants_once(function)
         clear_caches()
 
     def _assign_target(self, function: FuncOp) -> targets.Target:

@@ -49,6 +49,27 @@ def reuse_earlier_copies(ops: list[Operation], copies: dict[Hashable, SSAValue])
     return [op for op in ops if op not in dropped]
 
 
+def fill_constants_once(function: FuncOp) -> None:
+    """Make `init` the launches of each kernel op that fills constant memory, which it is first to use."""
+    groups: list[list[host.LaunchOp]] = []
+    filled: set[SSAValue] = set()
+    for op in function.body.ops:
+        if isinstance(op, host.LaunchOp) and op.init:
+            filled.update(map(host.buffer_behind, op.arguments))
+        elif isinstance(op, host.LaunchOp):
+            groups += [] if op.continues and groups else [[]]
+            groups[-1].append(op)
+    for group in groups:
+        buffers = {host.buffer_behind(x).owner for op in group for x in op.arguments}
+        allocs = [x for x in buffers if isinstance(x, host.AllocOp)]
+        if any(x.constant and x.result not in filled for x in allocs):
+            for alloc in allocs:
+                alloc.constant, alloc.internal = True, False
+                filled.add(alloc.result)
+            for op in group:
+                op.init, op.continues = True, False
+
+
 def _repeats(op: host.LaunchOp, earlier: host.LaunchOp, nests: Mapping[str, FuncOp]) -> bool:
     own, other = nests[op.kernel], nests[earlier.kernel]
     return (
