@@ -35,7 +35,6 @@ from mixr.reference.structure import (
     list_plugin_ops,
     list_users_through_views,
 )
-from mixr.targets.instructions import F8_FRACTION_BITS, F8_PROMOTED_TERMS
 
 EXACTLY = "it must be exact"
 
@@ -48,6 +47,8 @@ DRIFT_SHARE = 0.3
 """A sum that is cut loses about this share of the most that it could."""
 TF32_EPSILON = 2.0**-10
 WINOGRAD_TILE = 4
+F8_FRACTION_BITS, F8_PROMOTED_TERMS = 13, 128
+"""A chip that cuts sums of f8 keeps so many bits, and adds the sum of each so many terms in f32."""
 F8_NOISE, F8_BIAS = 0.3, 0.2
 """A term of f8 loses these shares of a partial sum's last bit: at random, and towards zero."""
 MAX_F8_PARTS = 8

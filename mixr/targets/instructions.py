@@ -209,7 +209,3 @@ RDNA4 = tuple(
     )
     for name, inputs in (*_WMMAS, ("f32.16x16x16.fp8.fp8", _E4M3), ("f32.16x16x16.bf8.bf8", _E5M2))
 )
-
-
-F8_FRACTION_BITS, F8_PROMOTED_TERMS = 13, 128
-"""Hopper's wgmma keeps so many bits of a sum of f8, so kernels add each so many terms' sum in f32."""

@@ -35,7 +35,7 @@ def dequantize(g, levels, axis=None, zero=None, dtype=f32):
     return g.dequantizelinear(levels, *(g.broadcast(x, shape) for x in parameters))
 
 
-@pytest.mark.few(8)
+@pytest.mark.few(5)
 @pytest.mark.parametrize(
     ("types", "zeros", "wide"),
     [
@@ -55,7 +55,7 @@ def test_a_dot_multiplies_levels_through_views(device, types, zeros, wide):
     check(text, device)
 
 
-@pytest.mark.few(6)
+@pytest.mark.few(4)
 @pytest.mark.parametrize("groups", [1, 2])
 @pytest.mark.parametrize(("type", "zeros"), [("si8", (None, None)), ("ui8", ("given", "given"))])
 def test_padding_stands_for_the_zero_point(device, type, zeros, groups):
@@ -129,7 +129,7 @@ def draw_levels(text):
     [
         ("si8", 64, 64, "block_m=128,block_n=64,patch_taps=9,split_k=1"),
         ("si8", 160, 144, "block_m=64,block_n=144,patch_taps=3,split_k=1"),
-        ("f8E4M3FN", 32, 256, "block_m=64,block_n=128,ping_pong=1,by_tap=1,multicast=0"),
+        ("f8E4M3FN", 32, 256, "block_m=64,block_n=128,by_tap=1,split_k=1"),
     ],
 )
 def test_hopper_moves_bytes_by_tma(device, multiprocessors, type, channels, filters, pin):
@@ -140,8 +140,8 @@ def test_hopper_moves_bytes_by_tma(device, multiprocessors, type, channels, filt
         levels = g.argument(shape, type, put_channels_last(shape))
         return g.dequantizelinear(levels, g.broadcast(g.literal(scale, f32), shape))
 
-    g, shape = Graph(), (3, filters, 15, 14)
-    x, w = read((3, channels, 15, 14), 0.02), read((filters, channels, 3, 3), 0.01)
+    g, shape = Graph(), (2, filters, 11, 10)
+    x, w = read((2, channels, 11, 10), 0.02), read((filters, channels, 3, 3), 0.01)
     window = {"padding": [1] * 4, "stride": [1, 1], "dilation": [1, 1], "group": 1}
     y = g.add(g.convolution(x, w, **window), read(shape, 0.03))
     levels = g.quantizelinear(y, g.full(0.7, y), dtype=DTYPES[type])

@@ -14,7 +14,9 @@ from mixr.dialects import simt
 from mixr.dialects.simt import SWIZZLE_BYTES, WARP_GROUP
 from mixr.dialects.syntax import dtype_of
 from mixr.dtypes import DType
-from mixr.targets.instructions import F8_FRACTION_BITS
+
+F8_FRACTION_BITS = 13
+"""wgmma keeps so many bits after the leading one of a sum of f8."""
 
 
 class InFlight:

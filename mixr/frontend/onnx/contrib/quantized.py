@@ -123,10 +123,8 @@ def _matmul_integer_to_float(node: Node) -> Tensor:
 
 def _dequantize(node: Node, first: int) -> Tensor:
     """Return the real values of an input, which its scale and its zero point follow."""
-    x, zero_point = node[first].to(f32), node.optional(first + 2)
-    return (x - zero_point.to(f32).reshape() if zero_point else x) * node[first + 1].to(
-        f32
-    ).reshape()
+    scale, zero_point = node[first + 1].to(f32).reshape(), node.optional(first + 2)
+    return dequantize(node[first], scale, zero_point and zero_point.reshape())
 
 
 def _quantize(node: Node, y: Tensor, first: int, like: int = 0) -> Tensor:
