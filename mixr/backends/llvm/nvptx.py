@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Sequence
 from functools import cache
+from math import frexp
 
 from xdsl.dialects import arith, math
 from xdsl.dialects.builtin import MemRefType
@@ -175,7 +176,8 @@ class NvptxPrinter(GpuPrinter):
             kind = "approx.ftz" if _needs_no_rescale(*op.operands) else "full"
             return self._emit_for_each(f"div.{kind}.f32 $0, $1, $2;", op)
         divisor = arithmetic.find_splat(op.operands[1])
-        if divisor and 2**-60 < divisor < 2**60 and _is_only_quantized(op.results[0]):
+        is_plain = divisor and 2**-60 < divisor < 2**60 and frexp(divisor)[0] != 0.5
+        if divisor and is_plain and _is_only_quantized(op.results[0]):
             return self._divide_by_constant(op.operands[0], divisor)
         return self.emit_arithmetic(op)
 

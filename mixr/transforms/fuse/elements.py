@@ -36,8 +36,10 @@ def is_anchor(op: mx.TensorOp) -> bool:
 
 def _only_dequantizes(op: mx.TensorOp) -> bool:
     """Tell whether an op only turns bytes into floats, so that the kernel that reads it should do that."""
-    source = op.input.owner if isinstance(op, mx.ConvertOp) and op.type.dtype.bits > 8 else op
-    return isinstance(source, mx.DequantizeLinearOp) and source.inputs[0].dtype.bits <= 8
+    if not isinstance(op, mx.ConvertOp | mx.DequantizeLinearOp) or op.type.dtype.bits <= 8:
+        return False
+    steps = op, op.input.owner
+    return any(isinstance(x, mx.DequantizeLinearOp) and x.inputs[0].dtype.bits <= 8 for x in steps)
 
 
 def _is_stored_narrow(op: mx.TensorOp, anchor: Anchor) -> bool:

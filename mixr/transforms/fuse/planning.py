@@ -37,6 +37,7 @@ from mixr.transforms.fuse.ordered import build_ordered, build_scatter_in_place
 from mixr.transforms.fuse.overwrites import plan_overwrites
 from mixr.transforms.fuse.parameters import join_preparations, only_reads_arguments
 from mixr.transforms.fuse.partials import find_broken_partials, plan_partial_reduction
+from mixr.transforms.fuse.quantizers import find_quantized_load, join_quantizer
 from mixr.transforms.fuse.resample import build_resample
 from mixr.transforms.fuse.twin_scatters import join_twin
 from mixr.transforms.fuse.weight_sums import find_weight_sums
@@ -160,7 +161,7 @@ def _plan_kernels(
         is_direct = len(versions) == 1 and versions[0] not in graph.overwrites.staged
         if is_direct and memory.value is not None and versions[0].value is memory.value:
             graph.buffers.setdefault(memory.value, versions[0])
-    kernels = _join_followers(graph, _collect_kernels(graph, results))
+    kernels = _join_followers(graph, _join_quantizers(_collect_kernels(graph, results)))
     return _join_twin_scatters(
         _fuse_siblings(_join_preparations(graph, _sort_topologically(graph, kernels)))
     )
@@ -294,6 +295,18 @@ def _collect_kernels(graph: Graph, results: list[Buffer]) -> list[PlannedKernel]
         kernels.append(PlannedKernel(final, (anchor.op, *anchor.absorbed), anchor.factors))
         kernels += [PlannedKernel(each, (), prepares=anchor.op) for each in anchor.earlier[::-1]]
     return kernels
+
+
+def _join_quantizers(kernels: list[PlannedKernel]) -> list[PlannedKernel]:
+    kept = dict(enumerate(kernels))
+    writers = {store.buffer: i for i, kernel in kept.items() for store in kernel.spec.stores}
+    for number, kernel in enumerate(kernels):
+        load = find_quantized_load(kept[number].spec)
+        if not load or (first := writers.get(load.buffer, -1)) not in kept:
+            continue
+        if spec := join_quantizer(kept[first].spec, kernel.spec, load):
+            kept[first] = PlannedKernel(spec, kept[first].sources + kept.pop(number).sources)
+    return list(kept.values())
 
 
 def _join_followers(graph: Graph, kernels: list[PlannedKernel]) -> list[PlannedKernel]:

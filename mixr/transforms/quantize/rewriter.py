@@ -180,7 +180,9 @@ class QdqRewriter:
                 self._widenings.append(wide)
             steps = self.build("mul", after, wide, self._fill(1 / scale.step, wide, after))
             one = self._fill(1, steps, after)
-            levels = self.build("quantizelinear", after, steps, one, dtype=scale.dtype)
+            levels = self.build(
+                "quantizelinear", after, steps, one, dtype=scale.dtype, approximate=True
+            )
         self._narrow[value, scale] = levels
         return levels
 
