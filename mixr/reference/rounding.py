@@ -21,12 +21,12 @@ from mixr.dialects.migraphx.error_bounds import (
     find_rounding_error,
     find_subnormal_error,
 )
-from mixr.dialects.migraphx.narrow_products import match_narrow_product
 from mixr.dialects.migraphx.rounding import find_decisive_values, find_rounded_values, is_selection
 from mixr.dialects.migraphx.traits import Approximated, CorrectlyRounded, Exact
 from mixr.dialects.migraphx.values import Array, drop_non_finite, find_spacing, to_tf32
 from mixr.dialects.syntax import location_of
-from mixr.dtypes import DType, f8e4m3, f8e5m2, f16, f32, f64
+from mixr.dtypes import DType, f16, f32, f64
+from mixr.reference.f8_sums import find_cutting_error, multiplies_f8
 from mixr.reference.monitor import depends_on_subnormals
 from mixr.reference.structure import (
     find_ops_before,
@@ -47,11 +47,6 @@ DRIFT_SHARE = 0.3
 """A sum that is cut loses about this share of the most that it could."""
 TF32_EPSILON = 2.0**-10
 WINOGRAD_TILE = 4
-F8_FRACTION_BITS, F8_PROMOTED_TERMS = 13, 128
-"""A chip that cuts sums of f8 keeps so many bits, and adds the sum of each so many terms in f32."""
-F8_NOISE, F8_BIAS = 0.3, 0.2
-"""A term of f8 loses these shares of a partial sum's last bit: at random, and towards zero."""
-MAX_F8_PARTS = 8
 
 
 @dataclass(frozen=True)
@@ -191,8 +186,8 @@ class Rounding:
         if isinstance(op, mx.ContractionOp):
             if cut := self.find_drift(op):
                 error = combine(error, cut * combine(size, wander))
-            if self.numerics.cuts_f8 and _multiplies_f8(op):
-                error = combine(error, _find_cut_terms(op, *map(drop_non_finite, operands)))
+            if self.numerics.cuts_f8 and multiplies_f8(op):
+                error = combine(error, find_cutting_error(op, *map(drop_non_finite, operands)))
             if self.numerics.flushes and op.inputs[0].dtype is f16:
                 flushed = _find_flushed_terms(op, operands)
                 if any(map(depends_on_subnormals, operands[:2])):
@@ -314,31 +309,6 @@ def round_on_grid(values: Array, dtype: DType, stretch: float) -> Array:
     """Round as a type would if its numbers were `stretch` times as large, and had no end."""
     spacing = find_spacing(values / stretch, dtype) * stretch
     return np.where(np.isfinite(values), np.rint(values / spacing) * spacing, values)
-
-
-def _multiplies_f8(op: mx.ContractionOp) -> bool:
-    levels = match_narrow_product(op)
-    types = {x.dtype for x in levels or op.inputs}
-    return types in ({f8e4m3}, {f8e5m2})
-
-
-def _find_cut_terms(op: mx.ContractionOp, a: Array, b: Array) -> Array:
-    """Return the error of cutting each term towards zero, at the last bit of its stretch's partial sum.
-
-    So terms of one sign lose in step. A dot is taken in a few parts, whose sums may cancel.
-    """
-    stretches = -(-op.num_terms // F8_PROMOTED_TERMS)
-    count = min(stretches, MAX_F8_PARTS) if isinstance(op, mx.AnyDotOp) else 1
-    each = -(-stretches // count)
-    error, length = np.zeros(()), each * F8_PROMOTED_TERMS
-    for start in range(0, op.num_terms, length):
-        part = slice(start, start + length)
-        x, y = (a[..., part], b[..., part, :]) if count > 1 else (a, b)
-        partial = combine(op.evaluate(x, y) / each, op.sum_in_quadrature(x, y) / math.sqrt(each))
-        x, y = np.sign(x), np.sign(y)
-        cuts = combine(F8_NOISE * op.sum_in_quadrature(x, y), F8_BIAS * op.evaluate(x, y))
-        error = combine(error, 2.0**-F8_FRACTION_BITS * partial * cuts)
-    return error
 
 
 def _find_flushed_terms(op: mx.ContractionOp, operands: list[Array]) -> Array:

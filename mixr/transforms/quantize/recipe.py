@@ -129,7 +129,6 @@ class QuantizationRecipe(Recipe):
         for layer in narrow:
             rewriter.widen_result(layer.op)
             _mark(layer.op, choices[layer])
-        rewriter.widen_epilogues()
         return signature.drop_unused_weights(function, rewriter.held)
 
     @property

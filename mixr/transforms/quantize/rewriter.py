@@ -1,7 +1,7 @@
 """Put quantize and dequantize ops around the products of one function."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
 import numpy as np
 from xdsl.dialects.func import FuncOp
@@ -16,9 +16,6 @@ from mixr.dtypes import DTYPES, DType, f32
 from mixr.transforms.quantize.layers import Layer
 from mixr.transforms.quantize.sites import Chains, Site, list_moved, strip_layout
 from mixr.transforms.quantize.weights import NarrowWeights
-
-MOST_WIDENED = 12
-"""An epilogue is followed back through so many ops, which is enough for a spelled-out GELU."""
 
 
 class Scale(NamedTuple):
@@ -36,7 +33,6 @@ class QdqRewriter:
         self.has_weights = bool(held) or signature.INPUTS in function.attributes
         self.scales, self.exclusive = dict[SSAValue, Scale](), set[SSAValue]()
         self._narrow = dict[tuple[SSAValue, Scale], SSAValue]()
-        self._widenings = list[SSAValue]()
         self._stored = dict[int, SSAValue]()
 
     def use_sites(self, scales: Mapping[Site, Scale]) -> None:
@@ -46,7 +42,7 @@ class QdqRewriter:
         for site in scales:
             for op in site.others:
                 rounded = self.dequantize_input(site.value, op)
-                rounded = self.convert(rounded, shaped(site.value).dtype, op)
+                rounded = self.narrow(rounded, shaped(site.value).dtype, op)
                 op.operands = [rounded if x is site.value else x for x in op.operands]
 
     def dequantize_input(self, value: SSAValue, user: Operation) -> SSAValue:
@@ -80,36 +76,23 @@ class QdqRewriter:
         return self.broadcast(weights, op.inputs[1].shape, op)
 
     def widen_result(self, op: mx.ContractionOp) -> None:
-        """Where a product's operands have become wider than its result, convert that result."""
+        """Where a product's operands have become wider than its result, narrow that result."""
         old, dtype = op.type, op.inputs[0].dtype
         if old.dtype.bits < dtype.bits:
             wide = Shaped.of(old.shape, dtype, old.strides)
             result = Rewriter.replace_value_with_new_type(op.result, wide)
-            convert = mx.ConvertOp.make([result], [old])
-            convert.location = op.location
-            Rewriter.insert_op(convert, InsertPoint.after(op))
-            result.replace_uses_with_if(convert.result, lambda use: use.operation is not convert)
+            assert op.next_op is not None
+            narrow = self.narrow(result, old.dtype, op.next_op)
+            narrow = Rewriter.replace_value_with_new_type(narrow, old)
+            result.replace_uses_with_if(narrow, lambda use: use.operation is not narrow.owner)
 
-    def widen_epilogues(self) -> None:
-        """Compute in f32 what leads from a product to a quantizer, which spares all its conversions."""
-        found = dict[SSAValue, SSAValue]()
-
-        def widen(value: SSAValue, before: Operation, depth: int) -> SSAValue:
-            op = value.owner
-            if isinstance(op, mx.ConvertOp) and op.inputs[0].dtype is f32:
-                return op.input
-            if not _is_plain_arithmetic(op) or value not in self.chains.makers or not depth:
-                return self.convert(value, f32, before)
-            if value not in found:
-                operands = [widen(x, op, depth - 1) for x in op.operands]
-                wide = Shaped.of(op.type.shape, f32, op.type.strides)
-                found[value] = self._insert(op.make(operands, [wide], **op.properties), op)
-            return found[value]
-
-        for widened in self._widenings:
-            assert isinstance(op := widened.owner, mx.ConvertOp)
-            if op.input.has_one_use():
-                widened.replace_all_uses_with(widen(op.input, op, MOST_WIDENED))
+    def narrow(self, value: SSAValue, dtype: DType, before: Operation) -> SSAValue:
+        """Give a value a narrower type. Unlike a convert, this lets a kernel keep it wide."""
+        if shaped(value).dtype is dtype:
+            return value
+        one = self._insert(mx.LiteralOp.of(np.ones([1] * shaped(value).rank), dtype), before)
+        one = self.broadcast(one, shaped(value).shape, before)
+        return self.build("dequantizelinear", before, value, one)
 
     def build(self, kind: str, before: Operation, *operands: SSAValue, **settings: Any) -> SSAValue:
         """Insert an op. The settings `shape` and `dtype` declare what its rule leaves open."""
@@ -176,8 +159,6 @@ class QdqRewriter:
         else:
             # A division in an epilogue would take longer than all the rest of it.
             wide = self.convert(value, f32, after)
-            if wide is not value:
-                self._widenings.append(wide)
             steps = self.build("mul", after, wide, self._fill(1 / scale.step, wide, after))
             one = self._fill(1, steps, after)
             levels = self.build(
@@ -185,13 +166,3 @@ class QdqRewriter:
             )
         self._narrow[value, scale] = levels
         return levels
-
-
-def _is_plain_arithmetic(op: object) -> TypeGuard[mx.ElementwiseOp]:
-    """Tell whether an op computes in one float type, and would do about the same in a wider one."""
-    return (
-        isinstance(op, mx.ElementwiseOp)
-        and not isinstance(op, mx.ConvertOp)
-        and not op.discontinuous_operands
-        and all(x.dtype is op.type.dtype for x in op.inputs)
-    )
