@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from mixr.algebra import sizes
 from mixr.algebra.hints import hint
 from mixr.schedules.builder import ceil_div
+from mixr.schedules.common.edges import VisibleEdges
 from mixr.schedules.gpu.common.estimates import smooth_max
+from mixr.schedules.gpu.common.kv_blocks import choose_data_skipping
 from mixr.schedules.gpu.common.layout import EPILOGUE_N
 from mixr.schedules.gpu.common.lengths import count_typical
 from mixr.schedules.gpu.common.operands import TiledOperand
@@ -17,6 +19,9 @@ from mixr.schedules.gpu.hopper.attention_tiling import HopperAttentionTiling
 from mixr.schedules.gpu.hopper.load_cost import RegisterLoadCosts
 from mixr.schedules.gpu.hopper.split_k import count_partial_bytes
 from mixr.schedules.gpu.hopper.wgmma import Wgmma
+
+BYTES_IN_FLIGHT = 96 << 10
+"""Each multiprocessor must have asked for about this much, for memory to run at its peak."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +116,10 @@ def estimate_cycles(t: HopperAttentionTiling, costs: HopperAttentionCosts) -> fl
     if t.may_spill:
         compute *= costs.spill_factor
     memory = _count_bytes_moved(t, costs) / t.gpu.bytes_per_cycle
+    if isinstance(choose_data_skipping(t.spec), VisibleEdges):
+        # A longer block reads more keys past a cache's length, and a shorter one starves memory.
+        in_flight = t.stages * (t.key.tile_bytes + t.value.tile_bytes)
+        memory *= share * max(1, BYTES_IN_FLIGHT / in_flight)
     cycles = costs.roofline_factor * max(compute, memory) + costs.compute_factor * compute
     if t.split_kv > 1:
         rows = min(t.block_m, count_typical(t.spec.seq_q))

@@ -133,11 +133,16 @@ def list_candidates(problem: SkinnyProducts, gpu: Gpu, place: Place) -> Iterator
     rows, slices = problem.row.extent, ceil_div(problem.k.extent, SLICE)
     least = next_power_of_two(ceil_div(rows * PAIRS, gpu.warp_size))
     warps = max(least, min(8, next_power_of_two(slices)))
+    if rows <= 2 and slices >= 32:  # Twice the warps finish the norm and the sums sooner.
+        warps = 16
+    rings = 32 // warps, 24 // warps
     tiles = _Tiling(problem, gpu, warps, 1, 1, 0).first_tiles[-1]
-    resident = gpu.shared_bytes_per_block // _Tiling(problem, gpu, warps, 3, 1, 0).shared_bytes
+    resident = (
+        gpu.shared_bytes_per_block // _Tiling(problem, gpu, warps, rings[1], 1, 0).shared_bytes
+    )
     persistent = [ceil_div(tiles, n * gpu.multiprocessors) for n in (max(1, resident), 1, 2)]
     # Each block reads all the rows, which must be little beside its weights.
-    usual = persistent[0] if resident < 2 else min(persistent[0], ceil_div(rows, 2))
+    usual = persistent[0] if resident < 2 else min(persistent[0], ceil_div(rows, 4))
 
     def build(**knobs: int) -> ScheduledKernel:
         kernel = _SkinnyKernel(_Tiling(problem, gpu, **knobs), place != Place.FIRST).build()
@@ -149,12 +154,16 @@ def list_candidates(problem: SkinnyProducts, gpu: Gpu, place: Place) -> Iterator
 
     # A block that is alone on its multiprocessor needs a long ring.
     holds_rows = resident < 2 and _Tiling(problem, gpu, warps, 1, 1, 0).can_hold_rows
+    ring = 12 if holds_rows else max(rings[0], max(2, rings[1]), key=count_resident)
+    # If all its copies start at once, memory is free for the next launch from the beginning.
+    first = _Tiling(problem, gpu, warps, ring, usual, 0)
+    is_brief = first.steps * usual <= ring and first.blocks <= 2 * gpu.multiprocessors
     candidates = enumerate_candidates(
         build,
         k_warps=(warps, *(n for n in (4, 8, 16) if n >= least)),
-        ring=(12 if holds_rows else max(4, 3, key=count_resident), 8, 6, 4, 3, 2),
+        ring=(ring, 8, 6, 4, 3, 2),
         tiles_per_block=(usual, 1, 2, 4, *persistent),
-        lead=(2 * (place == Place.AFTER_GAP), 0, 2),
+        lead=(2 * (is_brief or place == Place.AFTER_GAP), 0, 2),
         rows_in_registers=(holds_rows, not holds_rows),
     )
     return (each for each in candidates if _Tiling(problem, gpu, **each.knobs).fits)
