@@ -12,7 +12,9 @@ from mixr.dialects import functions
 from mixr.dialects.migraphx import shaped
 from mixr.dtypes import DTYPES, f32
 from mixr.frontend import mlir
+from mixr.frontend.onnx import Model, import_model
 from mixr.reference.inputs import draw_arguments
+from mixr.transforms import pipelines
 
 HOPPERS = [device for device in (*SIMULATORS, *CARDS) if device.target == "sm_90a"]
 WINDOW = {"padding": [1, 0, 1, 2], "stride": [2, 1], "dilation": [1, 1]}
@@ -175,5 +177,28 @@ def test_the_sums_of_constant_weights_are_taken_once():
     model, inputs = net.model(y), {"x": random.integers(0, 256, (2, 16, 6, 6), np.uint8)}
     program = CPU.compile(model)
     assert len(program._plan.launch_groups) == 2
+    module = functions.top_module(import_model(source := Model(model), source.resolve({}), {})[0])
+    pipelines.run(pipelines.build_lowering_passes("sm_90a"), module)
+    mlir.parse(mlir.text_of(module))  # This verifies the plan.
     expected = ReferenceEvaluator(model).run(None, inputs)
     assert_near(program.run(inputs).values(), expected, 1e-3)
+
+
+def test_open_axes_need_no_program_of_their_own(capsys):
+    net, random = Net(), np.random.default_rng(0)
+    x = net.DequantizeLinear(net.input("x", ["batch", "tokens", 32], np.int8), 0.5, np.int8(3))
+    weights = random.integers(-64, 64, (32, 24), np.int8)
+    program = CPU.compile(net.model(net.MatMul(x, net.DequantizeLinear(weights, 0.25))))
+    levels = random.integers(-128, 128, (2, 5, 32), np.int8)
+    np.testing.assert_array_equal(program(levels)[0], (levels - 3.0) @ weights / 8)
+    assert not capsys.readouterr().err
+
+
+def test_a_norm_stores_its_levels_beside_its_result():
+    g = Graph()
+    y = g.softmax(g.argument([4096, 512]), axis=1)
+    levels = g.quantizelinear(y, g.full(0.01, y), dtype=DTYPES["si8"])
+    w = dequantize(g, g.argument([512, 512], "si8"), 1, dtype=DTYPES["f16"])
+    z = g.add(g.dot(g.dequantizelinear(levels, g.full(0.01, y)), w), y)
+    norm, _ = fuse(mlir.parse(g.text(z)))
+    assert [store.value.type.bits for store in norm.stores] == [16, 8]

@@ -538,9 +538,9 @@ def _match_operands(
         for part in operands[1:] if kind is mx.ConcatOp else [y]:
             match_shapes(*(each.shape[:axis] + each.shape[axis + 1 :] for each in (x, part)))
     elif issubclass(kind, mx.ContractionOp) and min(x.rank, y.rank) >= 2:
-        if kind is mx.DotOp:
+        if issubclass(kind, mx.AnyDotOp):
             match_lengths(x.shape[-1], y.shape[-2])
-        elif kind is mx.ConvolutionOp:
+        elif kind in (mx.ConvolutionOp, mx.QuantConvolutionOp):
             match_lengths(x.shape[1], y.shape[1] * attributes["group"])
         else:
             match_lengths(x.shape[1], y.shape[0])

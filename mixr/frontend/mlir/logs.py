@@ -14,7 +14,9 @@ from mixr.frontend.mlir.text import STRING_OR_COMMENT
 from mixr.support.errors import Error
 
 BODY = r'\{(?=\s*+(?:$|//|"|module\b|[a-z]++\.[a-z]))'
-MODULE = rf'(?:builtin\.)?module\s*+(?:@[\w$.-]++\s*+)?(?:attributes\s*+\{{|{BODY})|"builtin\.module"\('
+MODULE = (
+    rf'(?:builtin\.)?module\s*+(?:@[\w$.-]++\s*+)?(?:attributes\s*+\{{|{BODY})|"builtin\.module"\('
+)
 FUNCTION = r'func\.func\s++(?:p[a-z]++\s++)?@|"func\.func"\('
 START = re.compile(rf"(?<![a-z_.])(?:(?P<module>{MODULE})|{FUNCTION})")
 NAME = re.compile(r'func\.func\s++(?:p[a-z]++\s++)?@"?([\w$.-]++)|sym_name = "([^"]*+)"')

@@ -68,6 +68,8 @@ def find_runs(
     verdicts: dict[Hashable, bool] = {}
 
     def is_free(op: kernel.KernelOp) -> bool:
+        if any(map(host.is_constant, _list_written(op))):  # It runs only once.
+            return False
         if op in pins:
             return RING in pins[op].knobs
         return not choices.find_winner(identities[op], winners)

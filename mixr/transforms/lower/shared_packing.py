@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Operation, SSAValue
 from xdsl.rewriter import Rewriter
@@ -64,10 +65,12 @@ def fill_constants_once(function: FuncOp) -> None:
         allocs = [x for x in buffers if isinstance(x, host.AllocOp)]
         if any(x.constant and x.result not in filled for x in allocs):
             for alloc in allocs:
-                alloc.constant, alloc.internal = True, False
+                alloc.properties["constant"] = UnitAttr()
+                alloc.properties.pop("internal", None)
                 filled.add(alloc.result)
             for op in group:
-                op.init, op.continues = True, False
+                op.properties["init"] = UnitAttr()
+                op.properties.pop("continues", None)
 
 
 def _repeats(op: host.LaunchOp, earlier: host.LaunchOp, nests: Mapping[str, FuncOp]) -> bool:

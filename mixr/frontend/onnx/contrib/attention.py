@@ -8,13 +8,13 @@ from xdsl.dialects.builtin import UnitAttr
 from mixr.algebra import sizes
 from mixr.dialects.migraphx import WhereOp
 from mixr.dialects.signature import CLEARS_CACHE
-from mixr.dtypes import f32, i32, i64
+from mixr.dtypes import f32, i64
 from mixr.frontend.builder.attention import attend, merge_heads, rotate, split_heads
 from mixr.frontend.builder.lengths import match_lengths
+from mixr.frontend.builder.narrow_products import Levels, multiply_levels
 from mixr.frontend.builder.norms import divide_by_rms
 from mixr.frontend.builder.products import matmul
 from mixr.frontend.builder.tensors import Tensor, stack, widen_to_f32
-from mixr.frontend.onnx.contrib.quantized import centre
 from mixr.frontend.onnx.nodes import Node, imports_contrib, require_sizes
 from mixr.support.errors import Error
 
@@ -100,8 +100,8 @@ def _attention(node: Node) -> list[Tensor | None]:
 @imports_contrib("QAttention", inputs=9, attributes=MASKED_ATTRIBUTES)
 def _quantized_attention(node: Node) -> list[Tensor | None]:
     node.check_rank(0, "input", 3)
-    x, weights = centre(node[0], node.optional(6)), centre(node[1], node.optional(7))
-    projected = matmul(x, weights, i32).to(f32) * (node[3].to(f32) * node[4].to(f32))
+    x, weights = Levels.of(node[0], node.optional(6)), Levels.of(node[1], node.optional(7))
+    projected = multiply_levels(x, weights).to(f32) * (node[3].to(f32) * node[4].to(f32))
     projected = (projected + node[2].to(f32)).to(node[2].dtype)
     return _attend_to_projections(node, projected, node.optional(5), node.optional(8), None)
 
