@@ -12,10 +12,14 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
+
+from mixr.runtime.gpu.device import Replay
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CALLS, ROUNDS = 20, 30
@@ -42,24 +46,69 @@ def time_calls(functions: dict[str, Callable[..., Any]], x: torch.Tensor) -> dic
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def measure_overhead() -> int:
+class CachingLayers(nn.Module):
+    """Like a decoder's step, each layer writes one row of two caches and then reads them."""
+
+    def __init__(self, depth: int):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(16, 16, bias=False) for _ in range(depth)])
+        self.position = nn.Buffer(torch.tensor([3]))
+        self.caches = [torch.zeros(4, 8, 16, device=DEVICE) for _ in range(2 * depth)]
+        for cache in self.caches:
+            torch._dynamo.mark_static_address(cache)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for layer, keys, values in zip(self.layers, self.caches[::2], self.caches[1::2]):
+            row = layer(x).tanh()[:, None]
+            keys.index_copy_(1, self.position, row)
+            values.index_copy_(1, self.position, -row)
+            x = (keys - values).sum(1)
+        return x
+
+
+def make_layers(depth: int) -> nn.Module:
+    return nn.Sequential(*(each for _ in range(depth) for each in (nn.Linear(16, 16), nn.Tanh())))
+
+
+MODULES: dict[str, Callable[[], nn.Module]] = {
+    **{f"{n} linear": partial(make_layers, n) for n in (1, 8, 64)},
+    "16, with 32 caches": partial(CachingLayers, 16),
+}
+
+
+def time_graph_launches(function: Callable[..., Any], x: torch.Tensor) -> float:
+    """Return the median microseconds that the driver takes to launch the graph of one call."""
+    launch, samples = Replay.launch, list[float]()
+
+    def launch_timed(replay: Replay, stream: int) -> None:
+        start = time.perf_counter()
+        launch(replay, stream)
+        samples.append(1e6 * (time.perf_counter() - start))
+
+    with mock.patch.object(Replay, "launch", launch_timed):
+        time_calls({"": function}, x)
+    return statistics.median(samples or [0])
+
+
+def measure_overhead(has_inductor: bool) -> int:
     print(
-        "| Linear layers | Guards, us | mixr, us | Frozen, us | Inductor, us |\n|--:|--:|--:|--:|--:|"
+        "| Layers | Guards, us | mixr, us | Frozen, us | Of which the driver, us | Inductor, us |"
     )
-    for depth in 1, 8, 64:
+    print("|---|--:|--:|--:|--:|--:|")
+    for name, make in MODULES.items():
         torch._dynamo.reset()
-        layers = (each for _ in range(depth) for each in (nn.Linear(16, 16), nn.Tanh()))
-        module, x = nn.Sequential(*layers).to(DEVICE), torch.randn(4, 16, device=DEVICE)
+        module, x = make().to(DEVICE), torch.randn(4, 16, device=DEVICE)
         functions = {
             "guards": torch.compile(module, backend=return_stored_result),
             "mixr": torch.compile(module, backend="mixr", options={"strict": True}),
             "frozen": torch.compile(module, backend="mixr", options={"freeze": True}),
-            "inductor": torch.compile(module),
-        }
+        } | ({"inductor": torch.compile(module)} if has_inductor else {})
         for function in functions.values():
             torch.testing.assert_close(function(x), module(x))
         guards, *others = time_calls(functions, x).values()
-        print(f"| {depth} | {guards:.1f} | {' | '.join(f'{us - guards:.1f}' for us in others)} |")
+        figures = [us - guards for us in others]
+        figures.insert(2, time_graph_launches(functions["mixr"], x))
+        print(f"| {name} | {guards:.1f} | {' | '.join(f'{us:.1f}' for us in figures)} |")
     return 0
 
 
@@ -89,9 +138,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("what", choices=["overhead", "generate"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a name or a folder")
+    parser.add_argument("--quick", action="store_true", help="leave out Inductor")
     flags = parser.parse_args()
     with torch.no_grad():
-        return measure_overhead() if flags.what == "overhead" else compare_tokens(flags.model)
+        if flags.what == "overhead":
+            return measure_overhead(not flags.quick)
+        return compare_tokens(flags.model)
 
 
 if __name__ == "__main__":

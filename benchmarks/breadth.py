@@ -25,7 +25,7 @@ import report
 import torch
 from breadth_layers import LAYERS
 from breadth_models import MODELS
-from timing import captured, race, sets_for
+from timing import captured, compile_module, race, sets_for
 from turns import Row, take_turns
 from workloads import Instance
 
@@ -49,24 +49,6 @@ def start_up(target: str) -> None:
     """Compile and run a tiny model. As for `torch.compile`, a compiler's start-up is not counted."""
     text = '<ir_version: 9, opset_import: ["": 19]> g (float[8] x) => (float[8] y) { y = Exp(x) }'
     mixr.compile(onnx.parser.parse_model(text), target)(torch.ones(8).numpy())
-
-
-def compile_module(
-    module: torch.nn.Module, inputs: list[torch.Tensor], **settings: Any
-) -> tuple[Callable[..., Any], float, float]:
-    """Return a compiled module, the seconds to its first result, and those without Dynamo's share."""
-    torch.compile(torch.exp, **settings)(torch.ones(8, device="cuda"))  # Start-up is not counted.
-    spent = torch._dynamo.utils.cumulative_time_spent_ns
-
-    def count_dynamo_seconds() -> float:
-        return (spent["entire_frame_compile"] - spent["backend_compile"]) / 1e9
-
-    start, before = time.perf_counter(), count_dynamo_seconds()
-    compiled = torch.compile(module, dynamic=False, **settings)
-    compiled(*inputs)
-    torch.cuda.synchronize()
-    seconds = time.perf_counter() - start
-    return compiled, seconds, seconds - (count_dynamo_seconds() - before)
 
 
 def prepare(flags: argparse.Namespace, name: str, folder: Path) -> Callable[[], Row]:
@@ -105,13 +87,20 @@ def prepare(flags: argparse.Namespace, name: str, folder: Path) -> Callable[[], 
         peers["compile"], row["torch_compile_seconds"], row["inductor_seconds"] = compile_module(
             module, inputs[0]
         )
+
+    def capture(peer: Callable[..., Any]) -> Any:
+        return captured(lambda number: peer(*inputs[number]), sets)
+
+    contenders |= {label: capture(peer) for label, peer in peers.items()}
+    if any(isinstance(part, torch.nn.RNNBase) for part in module.modules()):
+        # Dynamo could not trace this code for Inductor, and would skip it for every back end.
+        torch._dynamo.eval_frame.reset_code(module.forward.__code__)
     for label, options in BACKEND_OPTIONS.items() if flags.backend else ():
         peers[label], _, row[f"{label}_seconds"] = compile_module(
             module, inputs[0], backend="mixr", options=options
         )
         instance.check(peers[label](*inputs[0]))
-    for label, peer in peers.items():
-        contenders[label] = captured(lambda number, peer=peer: peer(*inputs[number]), sets)
+        contenders[label] = capture(peers[label])
     torch.cuda.synchronize()
 
     def measure(_kept_alive: object = (launch, peers)) -> Row:

@@ -12,7 +12,6 @@ import fnmatch
 import math
 import statistics
 import sys
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -20,7 +19,7 @@ from typing import Any
 
 import report
 import torch
-from timing import captured, race, sets_for
+from timing import captured, compile_module, race, sets_for
 from torch import Tensor
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from turns import Row, take_turns
@@ -76,7 +75,7 @@ def measure_error(
 
 
 def prepare(name: str, folder: Path, device: str = "cuda") -> Callable[[], Row]:
-    """Compile, capture and check both contenders. A compile lasts until its first result."""
+    """Compile and check both contenders. A compile lasts until its first result, less Dynamo's share."""
     from mixr.pytorch.backend import compile_graph_module
 
     torch.set_num_threads(1)
@@ -102,13 +101,7 @@ def prepare(name: str, folder: Path, device: str = "cuda") -> Callable[[], Row]:
     }
     row, contenders = Row(), {}
     for label, settings in backends.items():
-        torch.compile(torch.exp, **settings)(
-            torch.ones(8, device=device)
-        )  # Start-up is not counted.
-        start, compiled = time.perf_counter(), torch.compile(attend, dynamic=False, **settings)
-        compiled(*inputs[0])
-        torch.cuda.synchronize()
-        row[f"{label}_seconds"] = time.perf_counter() - start
+        compiled, _, row[f"{label}_seconds"] = compile_module(attend, inputs[0], **settings)
         graph, results = captured(lambda number, run=compiled: run(*inputs[number]), sets)
         results[0].fill_(math.nan)
         graph.replay()

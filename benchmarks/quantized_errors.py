@@ -60,7 +60,9 @@ MODELS = {"resnet50": (load_resnet, "int8"), "bert-base": (load_bert, "fp8")}
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=MODELS)
-    parser.add_argument("--precision", help="the default is int8 for resnet50, and fp8 for bert-base")
+    parser.add_argument(
+        "--precision", help="the default is int8 for resnet50, and fp8 for bert-base"
+    )
     parser.add_argument("--max-error", type=float)
     parser.add_argument("--images", help="a folder of photographs")
     parser.add_argument("--weights", help="another checkpoint of the same architecture")

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -38,3 +39,21 @@ def race(graphs: dict[str, torch.cuda.CUDAGraph], sets: int) -> dict[str, float]
             end.synchronize()
             samples[name].append(1000 * start.elapsed_time(end) / sets)
     return {name: statistics.median(times[WARM_UP_ROUNDS:]) for name, times in samples.items()}
+
+
+def compile_module(
+    module: Callable[..., Any], inputs: list[torch.Tensor], **settings: Any
+) -> tuple[Callable[..., Any], float, float]:
+    """Return a compiled module, the seconds to its first result, and those without Dynamo's share."""
+    torch.compile(torch.exp, **settings)(torch.ones(8, device="cuda"))  # Start-up is not counted.
+    spent = torch._dynamo.utils.cumulative_time_spent_ns
+
+    def count_dynamo_seconds() -> float:
+        return (spent["entire_frame_compile"] - spent["backend_compile"]) / 1e9
+
+    start, before = time.perf_counter(), count_dynamo_seconds()
+    compiled = torch.compile(module, dynamic=False, **settings)
+    compiled(*inputs)
+    torch.cuda.synchronize()
+    seconds = time.perf_counter() - start
+    return compiled, seconds, seconds - (count_dynamo_seconds() - before)

@@ -19,8 +19,14 @@ from mixr.frontend.torch.decompositions import keep_composites_whole, list_decom
 from mixr.pytorch.options import Options
 from mixr.pytorch.overlaps import divert_overlaps
 from mixr.pytorch.partition import Partition, find_obstacle, needs_no_kernel
+from mixr.pytorch.recurrent import trace_recurrences_for
 from mixr.pytorch.segments import FrozenSegment, Runner, SegmentCompiler
-from mixr.pytorch.wrappers import list_updated_inputs, needs_wrapper, return_updated_inputs
+from mixr.pytorch.wrappers import (
+    count_updates,
+    list_updated_inputs,
+    needs_wrapper,
+    return_updated_inputs,
+)
 from mixr.support import garbage
 from mixr.support.errors import Error, OutOfMemory
 
@@ -54,6 +60,9 @@ def compile_graph_module(
     return module.forward
 
 
+trace_recurrences_for(compile_graph_module)
+
+
 def _trace_and_compile(
     module: fx.GraphModule, inputs: Sequence[Any], options: Options
 ) -> Callable[..., Any]:
@@ -70,7 +79,7 @@ def _trace_and_compile(
             and not has_own_state
             and not needs_wrapper(aten.graph, len(inputs))
         ):
-            unwrapped.append(forward)
+            unwrapped.append(count_updates(forward))
         return make_boxed_func(forward)
 
     wrapped = aot_autograd(
@@ -84,7 +93,7 @@ def _trace_and_compile(
         _report_fallback(OVERLAPS, options)
         return module.forward(*given)
 
-    return unwrapped[0] if unwrapped else divert_overlaps(wrapped, run_eagerly, inputs, updated)
+    return divert_overlaps(unwrapped[0] if unwrapped else wrapped, run_eagerly, inputs, updated)
 
 
 def _inline_regions(module: fx.GraphModule) -> None:

@@ -3,8 +3,8 @@
 A small model's call is bound by the host. So this takes the same private short cuts as Inductor's code.
 """
 
-from collections.abc import Sequence
-from itertools import count
+from collections.abc import Callable, Sequence
+from itertools import count, starmap
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from mixr.frontend.torch import AtenGraph
 from mixr.frontend.torch.values import example_of
 from mixr.pytorch.launch import Binding, Launcher, Specialize
+from mixr.pytorch.partition import make_picker
 from mixr.runtime.gpu.device import MAX_SYMBOLIC_GRAPHS, Replay
 from mixr.runtime.gpu.tensors import ALIGNMENT
 from mixr.runtime.program import Program
@@ -21,6 +22,8 @@ from mixr.support.lru import LruCache
 MAX_WEIGHT_SETS = 1024
 CORE: Any = torch._C
 """Only a build of PyTorch for GPUs has the functions that are called here."""
+_Weights = tuple[list[int], list[int], Callable[[list[Tensor]], Any], int]
+"""These are a call's addresses, the positions of its weights, what picks its other inputs, and its number."""
 
 
 class CardLauncher(Launcher):
@@ -38,14 +41,19 @@ class CardLauncher(Launcher):
         self._replays = LruCache[Replay | bool](MAX_SYMBOLIC_GRAPHS)
         """True marks the addresses that were seen just once."""
         self._weight_sets, self._next_number = LruCache[int](MAX_WEIGHT_SETS), count(1)
-        self._last_weights: tuple[list[int], list[int], list[int], int] = [], [], [], 0
-        """The last call's addresses, the positions of its weights, the other positions, and its number."""
+        self._last_weights: _Weights = [], [], make_picker([]), 0
 
     def run(self, inputs: list[Tensor], numbers: tuple[int, ...]) -> list[Tensor]:
         if CORE._cuda_getDevice() != self._ordinal:
             with torch.cuda.device(self._ordinal):
                 return self.run(inputs, numbers)
         binding = self._bindings.get(numbers) or self._bind(numbers)
+        if binding.has_stages:
+            copies = self._fit(inputs, binding)
+            unaligned = (i for i, x in enumerate(inputs) if x.data_ptr() % ALIGNMENT)
+            copies = self._copy_inputs(inputs, unaligned, binding) | copies
+            stream = CORE._cuda_getCurrentRawStream(self._ordinal)
+            return self._run_stages(inputs, copies, binding, stream)
         may_misfit = self._on_host or self._with_gaps or binding.unguarded
         if not may_misfit or not (copies := self._fit(inputs, binding)):
             return self._launch(inputs, numbers, binding)
@@ -55,24 +63,18 @@ class CardLauncher(Launcher):
     def _launch(
         self, inputs: list[Tensor], numbers: tuple[int, ...], binding: Binding
     ) -> list[Tensor]:
-        addresses, weights, others, number = self._last_weights
+        addresses, weights, pick_others, number = self._last_weights
         if not number or not CORE._tensors_data_ptrs_at_indices_equal(inputs, addresses, weights):
-            addresses, weights, others, number = self._last_weights = self._number_weights(inputs)
+            addresses, weights, pick_others, number = self._last_weights = self._number_weights(
+                inputs
+            )
         device, allocate = binding.device, self._allocate
-        outputs = [
-            allocate(shape, strides, dtype) if old is None else inputs[old]
-            for shape, strides, dtype, old in binding.outputs
-        ]
+        fresh = [*starmap(allocate, binding.fresh)]
+        outputs = binding.arrange(inputs + fresh) if binding.arrange else fresh
         size = device.binding.memory_bytes
         workspace = allocate((size,), (1,), torch.uint8) if size else None
         base = 0 if workspace is None else workspace.data_ptr()
-        key = (
-            numbers,
-            number,
-            base,
-            *[inputs[i].data_ptr() for i in others],
-            *map(Tensor.data_ptr, outputs),
-        )
+        key = numbers, number, base, *map(Tensor.data_ptr, [*pick_others(inputs), *fresh])
         stream = CORE._cuda_getCurrentRawStream(self._ordinal)
         # This also makes the card's context current, in a thread that has not used it yet.
         is_capturing = CORE._cuda_isCurrentStreamCapturing()
@@ -84,7 +86,7 @@ class CardLauncher(Launcher):
         if unaligned := [i for i in range(len(inputs)) if addresses[i] % ALIGNMENT]:
             copies = self._copy_inputs(inputs, unaligned, binding)
             fitted = [copies.get(i, x) for i, x in enumerate(inputs)]
-            del outputs, workspace
+            del outputs, fresh, workspace
             return self._write_back(inputs, self._launch(fitted, numbers, binding), binding)
         if replay and len(device.binding.launches):
             self._replays.put(key, replay := device.record_in(addresses, base))
@@ -95,7 +97,7 @@ class CardLauncher(Launcher):
                 self._replays.put(key, True)
         return outputs
 
-    def _number_weights(self, inputs: list[Tensor]) -> tuple[list[int], list[int], list[int], int]:
+    def _number_weights(self, inputs: list[Tensor]) -> _Weights:
         """Tell the inputs that stay where they are from the others. A wrong guess costs only time."""
         addresses, weights, others = [*map(Tensor.data_ptr, inputs)], list[int](), list[int]()
         for i, x in enumerate(inputs):
@@ -104,7 +106,7 @@ class CardLauncher(Launcher):
         key = tuple(weights), tuple([addresses[i] for i in weights])
         if not (number := self._weight_sets.get(key)):
             self._weight_sets.put(key, number := next(self._next_number))
-        return addresses, weights, others, number
+        return addresses, weights, make_picker(others), number
 
     def _fit(self, inputs: Sequence[Tensor], binding: Binding) -> dict[int, Tensor]:
         """Also upload what PyTorch lets a card's operators take from the host: scalars, and indices."""

@@ -1,6 +1,7 @@
 """Run a segment's program on PyTorch's tensors, with outputs from its allocator."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
 import sympy
@@ -11,7 +12,10 @@ from mixr.algebra import sizes
 from mixr.frontend.torch import AtenGraph
 from mixr.frontend.torch.symbols import evaluate, find_dense_order
 from mixr.frontend.torch.values import describe_place, example_of
-from mixr.runtime.program import Program, select_device
+from mixr.pytorch.partition import make_picker
+from mixr.runtime.plan import TensorSpec
+from mixr.runtime.program import Program
+from mixr.runtime.staged.program import StagedDevice, select_device
 from mixr.runtime.symbolic import MAX_BINDINGS
 from mixr.support.errors import Error
 from mixr.support.lru import LruCache
@@ -41,6 +45,13 @@ class Binding(NamedTuple):
     outputs: list[Output]
     unguarded: dict[int, Layout]
     """The kernels expect these layouts of the inputs that no guard has checked."""
+    arguments: Sequence[TensorSpec]
+    has_stages: bool
+    """A program with a loop has stages, and writes no result in place."""
+    fresh: list[Layout]
+    """These are the outputs that are not written in place."""
+    arrange: Callable[[list[Tensor]], Any] | None
+    """If there are others, this takes the outputs from a list of the inputs and the fresh outputs."""
 
 
 class Launcher:
@@ -62,6 +73,8 @@ class Launcher:
     def run(self, inputs: list[Tensor], numbers: tuple[int, ...]) -> list[Tensor]:
         binding = self._bindings.get(numbers) or self._bind(numbers)
         copies = self._fit(inputs, binding)
+        if binding.has_stages:
+            return self._run_stages(inputs, copies, binding, 0)
         fitted = [copies.get(i, x) for i, x in enumerate(inputs)] if copies else inputs
         outputs = [
             torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
@@ -71,6 +84,19 @@ class Launcher:
         ]
         binding.device.run_at(self._list_addresses(fitted, outputs), 0)
         return self._write_back(inputs, outputs, binding) if copies else outputs
+
+    def _run_stages(
+        self, inputs: list[Tensor], copies: Mapping[int, Tensor], binding: Binding, stream: int
+    ) -> list[Tensor]:
+        fitted = [copies.get(i, x) for i, x in enumerate(inputs)] if copies else inputs
+        outputs = [
+            torch.empty(spec.size, dtype=dtype, device=self._device).as_strided(shape, strides)
+            if old is not None  # It may have a gap after its last row.
+            else torch.empty_strided(shape, strides, dtype=dtype, device=self._device)
+            for (shape, strides, dtype, old), spec in zip(binding.outputs, binding.device.results)
+        ]
+        binding.device.run_at(self._list_addresses(fitted, outputs), stream)
+        return self._write_back(inputs, outputs, binding) if binding.arrange else outputs
 
     def _bind(self, numbers: tuple[int, ...]) -> Binding:
         graph, values = self._graph, dict(zip(self._graph.traced_symbols, numbers))
@@ -88,7 +114,13 @@ class Launcher:
         program = (
             self._specialize(huge) if (huge := graph.find_huge_values(named)) else self.program
         )
-        binding = Binding(select_device(program, shapes, self._device.index), outputs, unguarded)
+        device = select_device(program, shapes, self._device.index)
+        has_stages = isinstance(device, StagedDevice)
+        arguments = device.arguments if has_stages else device.binding.arguments
+        fresh, after = [Layout(*x[:3]) for x in outputs if x.overwritten is None], count(len(names))
+        places = [next(after) if x.overwritten is None else x.overwritten for x in outputs]
+        arrange = make_picker(places) if len(fresh) < len(outputs) else None
+        binding = Binding(device, outputs, unguarded, arguments, has_stages, fresh, arrange)
         self._bindings.put(numbers, binding)
         return binding
 
@@ -100,7 +132,7 @@ class Launcher:
 
         Such a one has other strides, or its storage lacks the gap after its last row.
         """
-        specs, copies = binding.device.binding.arguments, dict[int, Tensor]()
+        specs, copies = binding.arguments, dict[int, Tensor]()
         for i, layout in binding.unguarded.items():
             if ((x := inputs[i]).shape, x.stride(), x.dtype) != layout and self._is_misplaced(
                 i, x, layout
@@ -123,19 +155,20 @@ class Launcher:
     def _copy_inputs(
         self, inputs: Sequence[Tensor], positions: Iterable[int], binding: Binding
     ) -> dict[int, Tensor]:
-        specs = binding.device.binding.arguments
+        specs = binding.arguments
         return {i: _copy_with_room(inputs[i], specs[i].size, self._device) for i in positions}
 
     def _write_back(
         self, inputs: Sequence[Tensor], outputs: list[Tensor], binding: Binding
     ) -> list[Tensor]:
         """Update each input of which the kernels have overwritten a copy."""
-        return [
-            x
-            if spec.overwritten is None or x is inputs[spec.overwritten]
-            else inputs[spec.overwritten].copy_(x)
-            for x, spec in zip(outputs, binding.outputs)
-        ]
+        with torch.no_grad():
+            return [
+                x
+                if spec.overwritten is None or x is inputs[spec.overwritten]
+                else inputs[spec.overwritten].copy_(x)
+                for x, spec in zip(outputs, binding.outputs)
+            ]
 
 
 def _read_layout(node: fx.Node, values: Mapping[sympy.Symbol, int]) -> Layout:

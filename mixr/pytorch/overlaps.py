@@ -8,7 +8,9 @@ from itertools import combinations
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
+
+from mixr.pytorch.partition import make_picker
 
 Function = Callable[..., Any]
 
@@ -23,10 +25,12 @@ def divert_overlaps(
     watched = [i for i, x in enumerate(traced) if _is_argument(x)]
     if len(watched) < 2 or not any(i in updated for i in watched):
         return compiled
-    storages = {i: _find_storage(traced[i]) for i in watched}
+    storages, pick = {i: _find_storage(traced[i]) for i in watched}, make_picker(watched)
 
     def call(*inputs: Any) -> Any:
-        if len({_find_storage(inputs[i]) for i in watched}) < len(watched):
+        if len({*map(UntypedStorage.data_ptr, map(Tensor.untyped_storage, pick(inputs)))}) < len(
+            watched
+        ):
             for i, j in combinations(watched, 2):
                 is_new = storages[i] != storages[j] and (i in updated or j in updated)
                 if is_new and _may_overlap(inputs[i], inputs[j]):

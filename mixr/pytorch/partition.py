@@ -206,6 +206,8 @@ class Partition:
 
     def build_caller(self, runners: Sequence[Callable[..., Any]]) -> Callable[..., Any]:
         """Return the function that runs the whole graph, given one that runs each segment."""
+        if len(runners) == 1 and (direct := self._call_directly(runners[0])):
+            return direct
         graph, values = fx.Graph(), dict[fx.Node, fx.Node]()
 
         def fetch(node: fx.Node) -> fx.Node:
@@ -235,6 +237,34 @@ class Partition:
         for node in (*self.eager, self.nodes[-1]):
             fetch(node)
         return fx.GraphModule(self.module, graph).forward
+
+    def _call_directly(self, run: Callable[..., Any]) -> Callable[..., Any] | None:
+        """Return a quicker caller, if one segment takes only the graph's inputs and makes all its outputs."""
+        graph, (results,) = self.segments[0].graph, self.nodes[-1].args
+        given = self.module.graph.find_nodes(op="placeholder")
+        places: dict[Any, int] = {node: i for i, node in enumerate(given)}
+        for i, example in enumerate(map(example_of, given)):
+            if isinstance(example, torch.SymInt):
+                places.setdefault(expression_of(example), i)
+        made: dict[Any, int] = {node: i for i, node in enumerate(graph.outputs.values())}
+        wanted = [*graph.inputs.values()], graph.traced_symbols
+        if self.eager or not isinstance(results, list | tuple):
+            return None
+        if any(x not in places for each in wanted for x in each) or any(
+            not isinstance(x, fx.Node) or x not in made for x in results
+        ):
+            return None
+        tensors, numbers = (make_picker([places[x] for x in each]) for each in wanted)
+        pick = make_picker([made[x] for x in results])
+        return lambda *inputs: pick(run([*tensors(inputs)], numbers(inputs)))
+
+
+def make_picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Any]:
+    """Return the quickest function that takes some items of a sequence, as a sequence."""
+    first = positions[0] if positions else 0
+    if list(positions) == [*range(first, first + len(positions))]:
+        return operator.itemgetter(slice(first, first + len(positions)))
+    return operator.itemgetter(*positions)
 
 
 def _find_symbol(

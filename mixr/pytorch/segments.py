@@ -20,7 +20,7 @@ from mixr.frontend.torch.values import copy_to_host, example_of
 from mixr.pytorch.card_launch import CORE, CardLauncher
 from mixr.pytorch.launch import Launcher
 from mixr.pytorch.options import Options
-from mixr.pytorch.partition import Segment, is_updated
+from mixr.pytorch.partition import Segment, is_updated, make_picker
 from mixr.runtime import gpu
 from mixr.runtime.program import Program
 from mixr.runtime.resources import Resources
@@ -95,7 +95,7 @@ class _Frozen(NamedTuple):
     """This is the program for one set of weights. Inputs go by their positions in the segment."""
 
     launcher: Launcher
-    borrowed: list[int]
+    pick_borrowed: Callable[[list[Tensor]], Any]
     buffers: list[int]
     versions: list[int]
     """PyTorch had counted so many writes to each frozen buffer when it was copied."""
@@ -124,12 +124,15 @@ class FrozenSegment:
         if (
             last
             and CORE._tensors_data_ptrs_at_indices_equal(inputs, last[0], last[1])
-            and [inputs[i]._version for i in last[2].buffers] == last[2].versions
+            and (
+                not last[2].buffers
+                or [inputs[i]._version for i in last[2].buffers] == last[2].versions
+            )
         ):
             frozen = last[2]
         else:
             frozen = self._find_program(inputs)
-        return frozen.launcher.run([inputs[i] for i in frozen.borrowed], numbers)
+        return frozen.launcher.run([*frozen.pick_borrowed(inputs)], numbers)
 
     def _find_program(self, inputs: list[Tensor]) -> _Frozen:
         with self._lock:
@@ -164,7 +167,9 @@ class FrozenSegment:
         constants = {named[i][1]: copy_to_host(inputs[i]) for i in stamps}
         graph = replace(self._graph, inputs=dict(named[i] for i in borrowed), constants=constants)
         versions = [inputs[i]._version for i in buffers]
-        frozen = _Frozen(self._compiler.compile(graph), borrowed, buffers, versions, stamps)
+        frozen = _Frozen(
+            self._compiler.compile(graph), make_picker(borrowed), buffers, versions, stamps
+        )
         self._programs[key] = frozen
         for i in [*stamps]:  # Other weights may get the same address.
             storage = inputs[i].untyped_storage()

@@ -1,12 +1,15 @@
 """AOTAutograd wraps a compiled graph, to rebuild aliases and apply updates. This fits a graph to that."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import fx
 from torch._functorch._aot_autograd.schemas import MutationType, OutputType
 from torch._guards import TracingContext
 
 from mixr.frontend.torch.values import list_outputs
-from mixr.pytorch.partition import find_base
+from mixr.pytorch.partition import find_base, make_picker
 
 
 def needs_wrapper(graph: fx.Graph, input_count: int) -> bool:
@@ -19,11 +22,29 @@ def needs_wrapper(graph: fx.Graph, input_count: int) -> bool:
     subclasses = *facts.subclass_inp_meta, *facts.subclass_fw_graph_out_meta
     return (
         not has_same_inputs
-        or any(x.mutation_type is not MutationType.NOT_MUTATED for x in facts.input_info)
+        or any(
+            x.mutation_type is MutationType.MUTATED_OUT_GRAPH or x.mutates_metadata
+            for x in facts.input_info
+        )
         or any(x.output_type is not OutputType.non_alias for x in facts.output_info)
         or any(hasattr(x, "attrs") for x in subclasses)
         or bool(facts.tokens or facts.dynamic_outputs or facts.grad_enabled_mutation is not None)
     )
+
+
+def count_updates(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Do the wrapper's only work for updates in place, which is to raise those tensors' versions."""
+    context = TracingContext.get()
+    assert context.fw_metadata
+    if not (seen := context.fw_metadata.mutated_graph_handled_indices_seen_by_autograd):
+        return forward
+    pick, count = make_picker(seen), torch._C._increment_version
+
+    def call(*inputs: Any) -> Any:
+        count(pick(inputs))
+        return forward(*inputs)
+
+    return call
 
 
 def list_updated_inputs(input_count: int) -> list[int]:

@@ -392,11 +392,6 @@ def device_of(program: Program) -> Device:
     return program._static._device
 
 
-def select_device(program: Program, shapes: tuple[Shape, ...], ordinal: int | None) -> Device:
-    """Return the device that runs a program on inputs of these shapes, on the card of an ordinal."""
-    return program._select(shapes, None)._get_device(ordinal)
-
-
 def simulated_kernels_of(program: Program) -> Sequence[FuncOp] | None:
     """Return the `simt` function of each launch if the program is simulated, and None otherwise."""
     return program._current._nests

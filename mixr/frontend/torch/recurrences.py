@@ -1,10 +1,13 @@
-"""These importers make a loop of an exported LSTM, GRU or RNN. The state is in f32 at least.
+"""These importers make a loop of an LSTM, a GRU or an RNN. The state is in f32 at least.
 
-Only an export has them whole. Dynamo leaves them to PyTorch, or with `allow_rnn` unrolls them.
+An export has ATen's operators. For `torch.compile`, the back end traces them as `mixr::recur`.
 """
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
+
+import torch
 
 from mixr.frontend.builder.products import matmul
 from mixr.frontend.builder.recurrences import Cell, State, Step, run_steps
@@ -23,6 +26,36 @@ ACTIVATIONS = {
 }
 
 
+@torch.library.custom_op("mixr::recur", mutates_args=())
+def _recur(
+    kind: str,
+    input: torch.Tensor,
+    hx: Sequence[torch.Tensor],
+    params: Sequence[torch.Tensor],
+    has_biases: bool,
+    num_layers: int,
+    bidirectional: bool,
+    batch_first: bool,
+) -> list[torch.Tensor]:
+    """Run the layers in PyTorch, for a graph that mixr cannot take."""
+    settings = has_biases, num_layers, 0.0, False, bidirectional, batch_first
+    return list(getattr(torch, kind)(input, hx if kind == "lstm" else hx[0], params, *settings))
+
+
+@_recur.register_fake
+def _infer_results(
+    kind: str, x: torch.Tensor, hx: Sequence[torch.Tensor], *settings: Any
+) -> list[torch.Tensor]:
+    """As in eager, the steps are the outermost axis in memory."""
+    bidirectional, batch_first = settings[-2:]
+    x = x.transpose(0, 1) if batch_first else x
+    y = x.new_empty(*x.shape[:2], hx[0].shape[-1] * (1 + bidirectional))
+    return [y.transpose(0, 1) if batch_first else y, *(x.new_empty(each.shape) for each in hx)]
+
+
+RECUR = torch.ops.mixr.recur.default
+
+
 def _reorder_gates(x: Tensor, order: Sequence[int]) -> Tensor:
     width = x.shape[0] // len(order)
     gates = [x.take_run(0, gate * width, width) for gate in order]
@@ -37,17 +70,18 @@ def _run_direction(
     node: Node, x: Tensor, parameters: list[Tensor], state: State, is_reversed: bool
 ) -> tuple[Tensor, State]:
     """Run one direction of one layer. It has two matrices, maybe two biases, and maybe a projection."""
-    order, count = GATE_ORDERS[node.name], 4 if node["has_biases"] else 2
+    name = node.get("kind", node.name)
+    order, count = GATE_ORDERS[name], 4 if node["has_biases"] else 2
     outer_matrix, inner_matrix, *biases = (
         _reorder_gates(each, order) for each in parameters[:count]
     )
     outer_matrix, inner_matrix = outer_matrix.transpose(1, 0), inner_matrix.transpose(1, 0)
     zeros = widen_to_f32(x).like(0).broadcast(inner_matrix.shape[1:])
     outer, inner = map(widen_to_f32, biases or [zeros, zeros])
-    activations = [partial(Tensor.op, kind=kind) for kind in ACTIVATIONS[node.name]]
+    activations = [partial(Tensor.op, kind=kind) for kind in ACTIVATIONS[name]]
     cell = Cell(lambda hidden, _: _multiply(hidden, inner_matrix), activations)
-    step: Step = partial(cell.step_lstm, None, False) if node.name == "lstm" else cell.step_plain
-    if node.name == "gru":  # The reset gate applies to the last gate's inner bias too.
+    step: Step = partial(cell.step_lstm, None, False) if name == "lstm" else cell.step_plain
+    if name == "gru":  # The reset gate applies to the last gate's inner bias too.
         width = inner.count // 3
         step = partial(cell.step_gru, inner.take_run(0, 2 * width, width))
         inner = (inner.iota(0) < 2 * width).select(inner, 0)
@@ -61,12 +95,12 @@ def _project(step: Step, matrix: Tensor, given: Tensor, state: State) -> State:
     return _multiply(hidden, matrix), cell
 
 
-@imports("lstm.input gru.input rnn_tanh.input rnn_relu.input")
+@imports("lstm.input gru.input rnn_tanh.input rnn_relu.input mixr::recur")
 def _recurrent_layers(node: Node) -> list[Tensor]:
-    if node["train"] and node["dropout"]:
+    if node.get("train") and node["dropout"]:
         raise Error("its dropout draws random numbers")
-    x = node[0].transpose(1, 0, 2) if node["batch_first"] else node[0]
-    initial = node["hx"] if node.name == "lstm" else [node["hx"]]
+    x = node["input"].transpose(1, 0, 2) if node["batch_first"] else node["input"]
+    initial = [node["hx"]] if isinstance(node["hx"], Tensor) else node["hx"]
     directions, last_states = 1 + node["bidirectional"], list[State]()
     count = len(node["params"]) // (node["num_layers"] * directions)
     for layer in range(node["num_layers"]):

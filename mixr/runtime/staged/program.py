@@ -1,7 +1,7 @@
 """A staged program takes the calls of any other program. Some lengths of its results may come from data."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
@@ -15,6 +15,7 @@ from mixr.backends.machine_code import Kernel
 from mixr.runtime import arrays
 from mixr.runtime.arrays import Array
 from mixr.runtime.binding import refuse_requirement
+from mixr.runtime.device import Device
 from mixr.runtime.executable import Executable
 from mixr.runtime.gpu import require_card, tensors
 from mixr.runtime.gpu.driver import Card
@@ -241,18 +242,51 @@ class BoundStages(StaticProgram):
             known = [i for i, x in enumerate(self._results) if not sizes.is_symbolic(*x.shape)]
             places = {i: share(outputs[i], self._results[i], True) for i in known}
             tensors.refuse_overlap(read, [(places[i].address, self._results[i]) for i in known])
-            numbers = self._staged._driver.body.results
+            self._run_in(memory, given, places, lambda i, x: share(outputs[i], x, True))
 
-            def call() -> None:
-                destinations = {numbers[i]: places[i] for i in known}
-                spans, results = self._interpret(memory, given, destinations)
-                for i, (span, tensor) in enumerate(zip(spans, results)):
-                    if (place := places.get(i) or share(outputs[i], tensor, True)) is not span:
-                        memory.copy(place, span, tensor.bytes)
+    def _run_in(
+        self,
+        memory: StageMemory,
+        given: Sequence[Span],
+        places: Mapping[int, Span],
+        find_place: Callable[[int, TensorSpec], Span],
+    ) -> None:
+        """Write each result to its place. `find_place` has that of one whose shape comes from data."""
+        numbers = self._staged._driver.body.results
 
-            addresses = tuple([span.address for span in (*given, *places.values())])
-            key = (tuple(self._values.values()), addresses) if len(known) == len(outputs) else None
-            memory.run_or_replay(call, key, self._staged._recordings)
+        def call() -> None:
+            destinations = {numbers[i]: place for i, place in places.items()}
+            spans, results = self._interpret(memory, given, destinations)
+            for i, (span, tensor) in enumerate(zip(spans, results)):
+                if (place := places.get(i) or find_place(i, tensor)) is not span:
+                    memory.copy(place, span, tensor.bytes)
+
+        addresses = tuple([span.address for span in (*given, *places.values())])
+        key = (tuple(self._values.values()), addresses) if len(places) == len(numbers) else None
+        memory.run_or_replay(call, key, self._staged._recordings)
+
+
+class StagedDevice:
+    """This runs bound stages at plain addresses, as a device runs a plan. No result's shape is from data."""
+
+    def __init__(self, stages: BoundStages, ordinal: int | None):
+        self.arguments, self.results, self._stages = stages._arguments, stages._results, stages
+        self._card = None if stages._is_on_host else stages._find_card(ordinal)
+
+    def run_at(self, addresses: Sequence[int], stream: int) -> None:
+        spans, count = [Span(address, None) for address in addresses], len(self.arguments)
+        with self._stages._open_memory(self._card, stream) as memory:
+            places = dict(enumerate(spans[count:]))
+            self._stages._run_in(memory, spans[:count], places, lambda i, _: places[i])
+
+
+def select_device(
+    program: Program, shapes: tuple[Shape, ...], ordinal: int | None
+) -> Device | StagedDevice:
+    """Return the device that runs a program on inputs of these shapes, on the card of an ordinal."""
+    bound = program._select(shapes, None)
+    is_staged = isinstance(bound, BoundStages)
+    return StagedDevice(bound, ordinal) if is_staged else bound._get_device(ordinal)
 
 
 @dataclass
