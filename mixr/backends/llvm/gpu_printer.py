@@ -100,6 +100,11 @@ class GpuPrinter(FunctionPrinter):
         type, parts = self.to_iter_arg(value)
         return [f"{type} {part}" for part in parts]
 
+    def simt_reinterpret(self, op: simt.ReinterpretOp) -> Parts:
+        words = self.pack(dtype_of(op.value.type), self.parts[op.value])
+        type = op.result.type
+        return self.unpack(dtype_of(type), [word.split()[1] for word in words], length_of(type))
+
     def vector_broadcast(self, op: Operation) -> Parts:
         return self.parts[op.operands[0]] * length_of(op.results[0].type)
 

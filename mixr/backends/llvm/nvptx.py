@@ -14,7 +14,7 @@ from mixr.backends.llvm.gpu_printer import GpuPrinter
 from mixr.backends.llvm.printer import Parts, emit_distinct
 from mixr.dialects import arithmetic, fast_ir, simt
 from mixr.dialects.syntax import dtype_of, get_attr, length_of
-from mixr.dtypes import DTYPES, f32
+from mixr.dtypes import DTYPES, f32, i32
 from mixr.targets import Gpu
 from mixr.targets.instructions import MmaInstruction
 
@@ -169,6 +169,34 @@ class NvptxPrinter(GpuPrinter):
         if is_logic and is_mask and dtype_of(op.results[0].type) is f32:
             return self._emit_for_each("selp.f32 $0, $2, $3, $1;", op)
         return self.emit_arithmetic(op)
+
+    def arith_subf(self, op: Operation) -> Parts:
+        """Floats of 16 bits go two to an instruction."""
+        result = op.results[0].type
+        if not self.fills_words(result):
+            return self.emit_arithmetic(op)
+        type, words = f"<2 x {self.part_type(result)}>", []
+        for pair in zip(*map(self.registers, op.operands)):
+            a, b = (self.emit(f"bitcast {word} to {type}") for word in pair)
+            made = self.emit(f"f{op.name.removeprefix('arith.')[:-1]} {type} {a}, {b}")
+            words.append(self.emit(f"bitcast {type} {made} to i32"))
+        return self.from_iter_arg(result, words)
+
+    arith_mulf = arith_subf
+
+    def arith_xori(self, op: arith.XOrIOp) -> Parts:
+        """ptxas takes two instructions for (x & mask) ^ pattern if it sees that both are numbers."""
+        masked = op.lhs.owner
+        is_float = isinstance(op.result.get_user_of_unique_use(), simt.ReinterpretOp)
+        if not is_float or not isinstance(masked, arith.AndIOp) or dtype_of(op.lhs.type) is not i32:
+            return self.emit_arithmetic(op)
+        each = zip(*map(self.typed, (masked.lhs, masked.rhs, op.rhs)))
+        return [self.asm("lop3.b32 $0, $1, $2, $3, 0x6A;", x, ["i32"], pure=True)[0] for x in each]
+
+    def simt_permute_bytes(self, op: simt.PermuteBytesOp) -> Parts:
+        selector, text = self.typed_scalar(op.selector), "prmt.b32 $0, $1, $2, $3;"
+        pairs = zip(self.typed(op.low), self.typed(op.high))
+        return [self.asm(text, [*pair, selector], ["i32"], pure=True)[0] for pair in pairs]
 
     def arith_divf(self, op: Operation) -> Parts:
         if arithmetic.flag_of(op) and dtype_of(op.results[0].type) is f32:
@@ -359,6 +387,12 @@ class NvptxPrinter(GpuPrinter):
 
     def simt_async_copy_wait(self, op: simt.AsyncCopyWaitOp) -> None:
         self.asm(f"cp.async.wait_group {op.pending};")
+
+    def simt_bulk_prefetch(self, op: simt.BulkPrefetchOp) -> None:
+        size = op.count * dtype_of(op.buffer.type).bytes
+        at = self.address(op.buffer, self.typed_scalar(op.index))
+        text = f"@$0 cp.async.bulk.prefetch.L2.global [$1], {size};"
+        self.asm(text, [self.typed_scalar(op.predicate), at])
 
     def _shared_address(self, buffer: SSAValue, index: SSAValue) -> str:
         return self.address(buffer, self.typed_scalar(index))

@@ -70,6 +70,24 @@ def _vector_shuffle(op: vector.ShuffleOp | vector.ExtractOp) -> Handler:
     return lambda group, *both: np.hstack([group.per_lane(x) for x in both]).take(mask, 1)
 
 
+@handles(simt.ReinterpretOp)
+def _reinterpret(op: simt.ReinterpretOp) -> Handler:
+    dtype = dtype_of(op.result.type).numpy
+    return lambda group, x: np.ascontiguousarray(x).view(dtype)
+
+
+@handles(simt.PermuteBytesOp)
+def _permute_bytes(op: simt.PermuteBytesOp) -> Handler:
+    def run(group: LaneGroup, low: Array, high: Array, selector: Array) -> Array:
+        if (selector & 0x8888).any():
+            raise Fault("selects a byte whose number is not from 0 to 7")
+        both = high.astype(np.int64) << 32 | low.view(np.uint32)
+        chosen = ((both >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i for i in range(4))
+        return np.asarray(sum(chosen)).astype(np.int32)
+
+    return run
+
+
 @handles(simt.ScratchOp)
 def _scratch(op: simt.ScratchOp) -> Handler:
     dtype, start = dtype_of(op.result.type), op.offset
@@ -165,6 +183,18 @@ def prepare_copy(offsets: Sequence[int], places: Sequence[int], size: int) -> Ha
             shared.written_at[granules] = group.clocks.now(warps)
 
         group.copies.open.append(finish)
+
+    return run
+
+
+@handles(simt.BulkPrefetchOp)
+def _bulk_prefetch(op: simt.BulkPrefetchOp) -> Handler:
+    count, vector = op.count, 16 // dtype_of(op.buffer.type).bytes
+
+    def run(group: LaneGroup, buffer: BufferView, index: Array, predicate: Array) -> None:
+        starts = group.per_lane(index)[group.active[:, None] & predicate]
+        if ((starts < 0) | (starts + count > len(buffer.elements)) | (starts % vector != 0)).any():
+            raise Fault("is out of bounds, or starts at an address that is not a multiple of 16")
 
     return run
 

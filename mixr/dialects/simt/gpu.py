@@ -8,7 +8,7 @@ from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
 from mixr import dtypes
-from mixr.dialects.simt.base import GpuOp, KernelInfo, gpu_of, register_dtype
+from mixr.dialects.simt.base import GpuOp, KernelInfo, gpu_of, register_bytes, register_dtype
 from mixr.dialects.syntax import length_of
 from mixr.dialects.typed_op import (
     define_op,
@@ -46,6 +46,26 @@ class BlockIdOp(GpuOp):
     def __init__(self, type: Attribute = i32):
         """A schedule may ask for i64, if it then replaces the op by a loop over the blocks."""
         self._initialize([], [type])
+
+
+@define_op
+class ReinterpretOp(GpuOp):
+    """The bits of whole words, as elements of another type. The first element has the lowest bits."""
+
+    name = "simt.reinterpret"
+    value = operand_def()
+    result = result_def()
+    traits = traits_def(Pure())
+
+    def __init__(self, value: SSAValue, type: Attribute):
+        self._initialize([value], [type])
+
+    def verify_(self) -> None:
+        types = self.value.type, self.result.type
+        for type in types:
+            require(register_dtype(type).bits >= 8, f"needs elements of whole bytes, not {type}")
+        given, made = map(register_bytes, types)
+        require(given == made and not given % 4, f"cannot read {types[0]} as {types[1]}")
 
 
 @define_op

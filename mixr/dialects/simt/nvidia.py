@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from xdsl.dialects.builtin import MemRefType, i1, i32
 from xdsl.ir import Attribute, Block, Operation, SSAValue
-from xdsl.irdl import operand_def, opt_operand_def, result_def
+from xdsl.irdl import operand_def, opt_operand_def, result_def, traits_def
+from xdsl.traits import Pure
 
 from mixr import dtypes
 from mixr.dialects.simt.base import (
@@ -13,9 +14,11 @@ from mixr.dialects.simt.base import (
     SimtOp,
     gpu_of,
     register_bytes,
+    register_dtype,
+    require_index,
     require_same_dtype,
 )
-from mixr.dialects.simt.core import require_scratch, verify_copy
+from mixr.dialects.simt.core import is_scratch, require_scratch, verify_copy
 from mixr.dialects.syntax import dtype_of
 from mixr.dialects.typed_op import (
     define_op,
@@ -284,6 +287,57 @@ class LaunchDependentsOp(SimtOp):
     @classmethod
     def exists_on(cls, target: Target) -> bool:
         return isinstance(target, Gpu) and target.has_pdl
+
+
+@define_op
+class PermuteBytesOp(SimtOp):
+    """A choice of four bytes from each pair of words (prmt).
+
+    The bytes of `low` are numbered 0 to 3, and those of `high` 4 to 7. Nibble i of the selector has
+    the number of the result's byte i.
+    """
+
+    name = "simt.permute_bytes"
+    low = operand_def()
+    high = operand_def()
+    selector = operand_def(i32)
+    result = result_def()
+    traits = traits_def(Pure())
+
+    def __init__(self, low: SSAValue, high: SSAValue, selector: SSAValue):
+        self._initialize([low, high, selector], [low.type])
+
+    def verify_(self) -> None:
+        type = self.result.type
+        require(register_dtype(type) is dtypes.i32, f"needs words of i32, not {type}")
+        require(self.low.type == self.high.type == type, "must give the type that it takes")
+
+    @classmethod
+    def exists_on(cls, target: Target) -> bool:
+        return isinstance(target, Gpu) and target.platform == "cuda"
+
+
+@define_op
+class BulkPrefetchOp(HopperOp):
+    """A request to bring `count` elements into L2, where the predicate holds. They are whole vectors.
+
+    No thread sees their values, so this may come before `simt.grid_dependency_wait`.
+    """
+
+    name = "simt.bulk_prefetch"
+    buffer = operand_def(MemRefType)
+    index = operand_def()
+    predicate = operand_def(i1)
+    count = int_prop()
+
+    def __init__(self, buffer: SSAValue, index: SSAValue, predicate: SSAValue, count: int):
+        self._initialize([buffer, index, predicate], count=count)
+
+    def verify_(self) -> None:
+        require_index(self.index)
+        require(not is_scratch(self.buffer), "needs a buffer in global memory")
+        vector = MAX_ACCESS_BYTES // dtype_of(self.buffer.type).bytes
+        require_range("count", self.count, vector, MAX_MBARRIER_COUNT, multiple_of=vector)
 
 
 @define_op

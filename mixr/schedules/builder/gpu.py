@@ -1,8 +1,10 @@
 """The builder's methods for the ops of `dialects/simt/gpu.py`, which says what each does."""
 
-from mixr.algebra.index import Expr
+from mixr.algebra.index import Expr, num_points
 from mixr.dialects import simt
-from mixr.dialects.syntax import type_of
+from mixr.dialects.syntax import type_of, value_type
+from mixr.dtypes import DType
+from mixr.schedules.builder.axes import Axes
 from mixr.schedules.builder.control_flow import ControlFlowBuilder
 from mixr.schedules.builder.indices import Index
 from mixr.schedules.builder.value import Value
@@ -16,6 +18,10 @@ class GpuBuilder(ControlFlowBuilder):
         """Return the block's number. `gpu.common.grid` adds a loop if a launch cannot have so many."""
         op = simt.BlockIdOp(type_of(self.type_for(blocks - 1)))
         return self.bind_variable(self.emit_value(op), blocks)
+
+    def reinterpret(self, value: Value, dtype: DType, axes: Axes) -> Value:
+        type = value_type(dtype, num_points(axes))
+        return self.emit_value(simt.ReinterpretOp(value.ssa, type), axes)
 
     def shuffle_xor(self, value: Value, lane_mask: int) -> Value:
         return self.emit_value(simt.ShuffleXorOp(value.ssa, lane_mask), value.axes)

@@ -17,6 +17,9 @@ from mixr.schedules.builder.value import Value
 
 
 class NvidiaBuilder(GpuBuilder):
+    def permute_bytes(self, low: Value, high: Value, selector: Value) -> Value:
+        return self.emit_value(simt.PermuteBytesOp(low.ssa, high.ssa, selector.ssa), low.axes)
+
     # ---- cp.async, ldmatrix and stmatrix
 
     def async_copy(
@@ -38,6 +41,9 @@ class NvidiaBuilder(GpuBuilder):
 
     def async_copy_wait(self, pending: int) -> None:
         self.emit(simt.AsyncCopyWaitOp(pending))
+
+    def bulk_prefetch(self, buffer: SSAValue, index: Value, count: int, *, when: Value) -> None:
+        self.emit(simt.BulkPrefetchOp(buffer, index.ssa, when.ssa, count))
 
     def load_matrix(self, row: Address, axes: Axes, *, transposed: bool = False) -> Value:
         """Load four 8x8 matrices. `row` is the one of their 32 rows that this lane points to."""

@@ -41,6 +41,7 @@ from mixr.schedules.gpu import (
 )
 from mixr.schedules.gpu.common.grid import fit_grid_to_launch
 from mixr.schedules.gpu.hopper import gemm as hopper_gemm
+from mixr.schedules.gpu.narrow import space as narrow
 from mixr.targets import Gpu
 
 
@@ -72,7 +73,7 @@ def _fit_grids(found: Iterator[Candidate], gpu: Gpu) -> Iterator[Candidate]:
 def _list_by_kind(spec: KernelSpec, gpu: Gpu) -> Iterator[Candidate]:
     match spec:
         case Contract():
-            return contract.list_candidates(spec, gpu)
+            return chain(narrow.list_candidates(spec, gpu), contract.list_candidates(spec, gpu))
         case Attention():
             return attention.list_candidates(spec, gpu)
         case Resample():

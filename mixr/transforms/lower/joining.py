@@ -5,7 +5,7 @@ So a norm, the products that read it, a rotary embedding and the writes to a cac
 `schedules/gpu/skinny/` says which kernels can be.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -13,11 +13,14 @@ from xdsl.ir import SSAValue
 
 from mixr import targets
 from mixr.algebra.kernel_spec import KernelSpec
+from mixr.algebra.scalar import Load
 from mixr.dialects import host, kernel
 from mixr.dialects.kernel import spec as kernel_spec
 from mixr.schedules.common.space import Candidate, PerfConfig
+from mixr.schedules.gpu.narrow import streaming
+from mixr.schedules.gpu.skinny import kernel as wide
 from mixr.schedules.gpu.skinny import problem as skinny
-from mixr.schedules.gpu.skinny.kernel import RING, Place, list_candidates
+from mixr.schedules.gpu.skinny.kernel import RING, Place
 from mixr.transforms.lower import choices
 from mixr.transforms.lower.identity import KernelIdentity
 
@@ -45,6 +48,14 @@ class JoinedRun:
         assert problem is not None
         candidates = list_candidates(problem, gpu, self.place)
         return self.pin.pick(candidates) if self.pin else next(candidates)
+
+
+def list_candidates(
+    problem: skinny.SkinnyProducts, gpu: targets.Gpu, place: Place
+) -> Iterator[Candidate]:
+    weights = (each for section in problem.sections for each in section.weights)
+    schedule = wide if all(isinstance(each, Load) for each in weights) else streaming
+    return schedule.list_candidates(problem, gpu, place)
 
 
 def _read_spec(op: kernel.KernelOp) -> KernelSpec:

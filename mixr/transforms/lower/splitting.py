@@ -33,6 +33,7 @@ from mixr.schedules.common.traits import (
 from mixr.schedules.cpu.row_reduction import is_cheaper_in_one_task
 from mixr.schedules.gpu import gated_products, reduction_cost
 from mixr.schedules.gpu.contract import MIN_THIN_ROWS, SMALL_TILE, is_small_but_deep
+from mixr.schedules.gpu.narrow.problem import NARROW
 from mixr.schedules.gpu.reduction_cost import ReductionCosts
 from mixr.support.errors import Error
 from mixr.targets import Gpu, Target
@@ -96,6 +97,8 @@ def try_split(spec: KernelSpec, target: Target, way: Knobs) -> list[KernelSpec]:
 
 def choose_way(spec: KernelSpec, target: Target, default: Candidate) -> Knobs:
     """Return how an untuned kernel is split. `default` is its best schedule as one launch."""
+    if NARROW in default.knobs:  # Those schedules share out a long sum themselves.
+        return {}
     spec, later = split_stages(spec)
     if later and isinstance(target, Gpu):  # A split leaves their time as it is.
         default = next(gpu_schedules.candidates(spec, target))

@@ -12,36 +12,37 @@ every so many slices of k, through a ring of its own in shared memory, so the ma
 The next launch may start once this one's last copies have, so that memory does not idle between the two.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from enum import IntEnum
 from itertools import accumulate
 
-from xdsl.ir import SSAValue
-
 from mixr.algebra import scalar
 from mixr.algebra.index import ZERO, Expr, RangeCheck, simplify_predicate
-from mixr.algebra.kernel_spec import Store
-from mixr.algebra.scalar import Scalar
 from mixr.dtypes import f32, i32
 from mixr.schedules.builder import (
     Builder,
     IterArg,
     RegisterAxis,
-    Value,
     ceil_div,
     next_power_of_two,
     round_up,
 )
-from mixr.schedules.common.evaluate import Evaluator, Point, StoreReducer
+from mixr.schedules.common.evaluate import Evaluator, Point
 from mixr.schedules.common.row_passes import RowPartition, compute_rows, load_for_stores
 from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate, enumerate_candidates
 from mixr.schedules.gpu.common.all_reduce import BlockAllReduce
 from mixr.schedules.gpu.gated_products import MmaTile
 from mixr.schedules.gpu.packing import add_copies
-from mixr.schedules.gpu.skinny.problem import SUMS, VECTOR, Section, SkinnyProducts
+from mixr.schedules.gpu.skinny.ends import (
+    PrologueEvaluator,
+    branch,
+    load_for_outputs,
+    locate_columns,
+    store_outputs,
+)
+from mixr.schedules.gpu.skinny.problem import VECTOR, Section, SkinnyProducts
 from mixr.targets import Gpu
 
 RING = "ring"
@@ -169,29 +170,6 @@ def list_candidates(problem: SkinnyProducts, gpu: Gpu, place: Place) -> Iterator
     return (each for each in candidates if _Tiling(problem, gpu, **each.knobs).fits)
 
 
-class _PrologueEvaluator(Evaluator):
-    """This evaluator stores the rows in shared memory. Only the first block makes the other stores."""
-
-    def __init__(self, b: Builder, rows: SSAValue, offset: Expr, block: Expr):
-        super().__init__(b)
-        self._rows, self._offset, self._block = rows, offset, block
-
-    def store(
-        self,
-        stores: Iterable[Store],
-        point: Point,
-        given: Mapping[Scalar, Value],
-        reducer: StoreReducer | None = None,
-    ) -> None:
-        first, *others = stores
-        value = self.evaluate(first.value, point, given)
-        self.memory.store(value, self._rows, self._offset.substitute(point.at), point.in_bounds)
-        is_first = RangeCheck(self._block, 1)
-        super().store(
-            (replace(x, predicate=(*x.predicate, is_first)) for x in others), point, given
-        )
-
-
 class _SkinnyKernel:
     def __init__(self, tiling: _Tiling, is_early: bool):
         self.t, self.problem, self.is_early = tiling, tiling.problem, is_early
@@ -239,21 +217,12 @@ class _SkinnyKernel:
             settled = self.problem.weight_buffers if self.is_early else ()
             self.b.grid_dependency_wait(holds_next=holds_next, settled=settled)
 
-    def _branch(self, *checks: RangeCheck) -> AbstractContextManager[None]:
-        if predicate := simplify_predicate(checks):
-            return self.b.if_then(self.b.test_predicate(predicate))
-        return nullcontext()
-
     def _list_sections(self, tile: Expr) -> Iterator[tuple[Section, Expr, RangeCheck]]:
         """Yield each section that a tile may be in, with its number there, and the check that it is."""
         firsts = self.t.first_tiles
         for section, first, end in zip(self.problem.sections, firsts, firsts[1:]):
             if not (check := RangeCheck(tile - first, end - first)).never:
                 yield section, tile - first, check
-
-    def _locate_columns(self, section: Section, pair: Expr) -> Point:
-        first, second = section.locate(pair)
-        return Point().along(section.columns[:1], first).along(section.columns[1:], second)
 
     def _locate_in_ring(self, step: Expr, row: Expr, vector: Expr) -> Expr:
         """The vectors of odd rows are rotated by half a line, which keeps reads free of bank conflicts."""
@@ -269,9 +238,9 @@ class _SkinnyKernel:
         pair = RegisterAxis("y", 2).expr * 4 + self.lane // 8
         k = self._locate_slice(step) + self.lane % 8 * VECTOR + element
         for section, tile, check in self._list_sections(step // t.steps * t.blocks + self.block):
-            with self._branch(check):
+            with branch(self.b, check):
                 tile = self.b.bind_variable(self.b.index(tile), check.limit)
-                point = self._locate_columns(section, tile * PAIRS + pair)
+                point = locate_columns(section, tile * PAIRS + pair)
                 point = point.along([self.problem.k], k)
                 for half, weights in enumerate(section.weights):
                     into = self._locate_in_ring(step, half * PAIRS + pair, self.lane % 8) + element
@@ -283,7 +252,7 @@ class _SkinnyKernel:
         t, b, spec = self.t, self.b, self.problem.prologue
         row, k = self.problem.row, self.problem.k
         offset = row.expr * t.pitch + k.expr
-        evaluator = _PrologueEvaluator(b, self.rows, offset, self.block)
+        evaluator = PrologueEvaluator(b, self.rows, offset, self.block)
         sharing = t.threads // next_power_of_two(row.extent)
         point = Point().along(spec.rows, self.thread // sharing)
         partition = RowPartition(VECTOR, 8, sharing, self.thread % sharing)
@@ -305,7 +274,7 @@ class _SkinnyKernel:
             return False
         k = RegisterAxis("y", problem.k.extent // step).expr * step
         point = point.along([problem.k], k + partition.rank * VECTOR + self.mma.vector.expr)
-        with self._branch(*point.in_bounds):
+        with branch(self.b, *point.in_bounds):
             into = offset.substitute(point.at)
             return self.evaluator.try_async_copy(rows, point, (), self.rows, into)
 
@@ -370,42 +339,23 @@ class _SkinnyKernel:
         b.sync_warp()
         self._start_copy(step + t.stages)
         if t.gpu.has_pdl and self.trigger >= 0:
-            with self._branch(RangeCheck(step - self.trigger, 1)):
+            with branch(self.b, RangeCheck(step - self.trigger, 1)):
                 b.launch_dependents()
 
     def _locate_outputs(self, section: Section, tile: Expr) -> Point:
-        point = self._locate_columns(section, tile * PAIRS + self.thread % PAIRS)
+        point = locate_columns(section, tile * PAIRS + self.thread % PAIRS)
         return point.along([self.problem.row], self.thread // PAIRS)
 
     def _load_for_outputs(self, tile: Expr) -> None:
-        """Start the epilogue's loads, so that they arrive during the main loop."""
         for section, own, _ in self._list_sections(tile):
-            roots = (x for each in section.outputs for x in (each.store.value, each.position) if x)
-            for node in scalar.walk(roots, stop=lambda node: bool(node.bound_axes)):
-                if isinstance(node, scalar.Load):
-                    self.evaluator.evaluate(node, self._locate_outputs(section, own))
+            load_for_outputs(self.evaluator, section, self._locate_outputs(section, own))
 
     def _store_outputs(self, tile: Expr) -> None:
         b, evaluator, rows = self.b, self.evaluator, self.problem.row.extent
         part, half = RegisterAxis("w", self.t.k_warps), RegisterAxis("z", 2)
-        with self._branch(RangeCheck(self.thread, rows * PAIRS)):
+        with branch(self.b, RangeCheck(self.thread, rows * PAIRS)):
             at = part.expr * rows * TILE_ROWS + self.thread * 2 + half.expr
             sums = evaluator.memory.load(self.sums, at).reduce("arith.addf", [part])
-            given: dict[Scalar, Value] = {
-                x: sums.take({half: ZERO + i}) for i, x in enumerate(SUMS)
-            }
             for section, own, check in self._list_sections(tile):
-                point = self._locate_outputs(section, own)
-                with self._branch(check):
-                    for store, column, target, position in section.outputs:
-                        at = dict(point.at)
-                        if target and position:
-                            place = evaluator.evaluate(position, point)
-                            at[target] = b.bind_variable(place, target.extent)
-                        exists = RangeCheck(at[column], column.extent)
-                        when = simplify_predicate(
-                            [*simplify_predicate(store.predicate, at), exists]
-                        )
-                        value = evaluator.evaluate(store.value, point, given)
-                        offset = store.offset.substitute(at)
-                        evaluator.memory.store(value, b.argument(store.buffer), offset, when)
+                with branch(b, check):
+                    store_outputs(evaluator, section, self._locate_outputs(section, own), sums)

@@ -38,6 +38,7 @@ from mixr.algebra.scalar import Apply, Input, InRange, Load, Scalar
 from mixr.dtypes import bf16, f16, f32
 from mixr.schedules.builder import ceil_div
 from mixr.schedules.gpu.common.operands import TiledOperand
+from mixr.schedules.gpu.narrow.weights import align_weights
 from mixr.schedules.gpu.packing import OperandCopy, is_packed_once, may_copy
 
 MAX_ROWS, MAX_ROW_ELEMENTS = 32, 1 << 16
@@ -194,9 +195,14 @@ def _read_product(spec: Contract, row: Var, k: Var, copies: list[OperandCopy]) -
     column = Var("column", num_points(spec.n))
     moved = spec.substitute(_move(spec, row, k) | delinearize_onto(column.expr, spec.n))
     weights = moved.rhs
-    _require(isinstance(weights, Load))
     operand = TiledOperand(weights, (column,), (k,))
-    if operand.is_mn_major or not operand.has_vector_loads:
+    if narrow := align_weights(weights, (column,), k):
+        weights, _, packed = narrow
+        _require(all(copy.alloc.constant for copy in packed))
+        copies += packed
+    elif not isinstance(weights, Load):
+        raise _Misfit
+    elif operand.is_mn_major or not operand.has_vector_loads:
         _require(is_packed_once(weights) and may_copy(weights, (column, k)))
         copies.append(OperandCopy(weights, (column,), (k,)))
         weights = copies[-1].load
