@@ -33,7 +33,18 @@ def n_bits(net, x, bits, block):
     return net.MatMulNBits(x, levels, scales, zeros, domain="com.microsoft", **sizes)
 
 
+def tied(net, x):
+    """Look rows up in the matrix that the product then multiplies by."""
+    levels = net.Identity(draw_levels(net, (N, K // 32, 16), np.uint8))
+    scales = net.Identity(net.random.uniform(0.5, 1, (N, K // 32)).astype(np.float32))
+    settings = {"bits": 4, "block_size": 32, "domain": "com.microsoft"}
+    ids = net.Mod(net.ArgMax(x, axis=1, keepdims=0), np.int64(N))
+    rows = net.GatherBlockQuantized(net.Reshape(levels, [N, -1]), ids, scales, **settings)
+    return net.MatMulNBits(rows, levels, scales, K=K, N=N, **settings)
+
+
 PRODUCTS = {
+    "tied embeddings": tied,
     "int4 by block": lambda net, x: dequantized(net, x, ml_dtypes.int4, 0, 32),
     "uint4 by channel": lambda net, x: dequantized(net, x, ml_dtypes.uint4),
     "int4 by tensor": lambda net, x: dequantized(net, x, ml_dtypes.int4, None, has_zeros=False),

@@ -18,10 +18,18 @@ def is_narrow_weight(x: Tensor) -> bool:
 
 
 def keep_unfolded(x: Tensor) -> Tensor:
-    """Put a constant into the function as it is. No op on the result is folded."""
+    """Put a constant into the function as it is. No op on the result is folded.
+
+    Reshapes of one array share a weight, as a table of embeddings does with the product that is tied to it.
+    """
     if x.data is None:
         return x
-    return Tensor(x.builder, x.dtype, x.shape, value=x.builder.value_of(x))
+    first, key = x, (keep_unfolded, x.data.ctypes.data, x.count, x.dtype)
+    if x.data.flags.c_contiguous:
+        first = x.builder.memo.setdefault(key, x)
+    return Tensor(x.builder, x.dtype, first.shape, value=x.builder.value_of(first)).reshape(
+        *x.shape
+    )
 
 
 def store_innermost(x: Tensor, axis: int) -> Tensor:

@@ -81,11 +81,13 @@ def _gather_block_quantized(node: Node) -> Tensor:
         rows = pack_nibbles(data, data.rank - 1).op("gather", indices, axis=axis)
         levels = rows.op("unpack", axis=rows.rank - 1).take_run(rows.rank - 1, 0, data.shape[-1])
     else:
-        levels = _unpack(data.op("gather", indices, axis=axis), bits)
+        levels = _unpack(keep_unfolded(data).op("gather", indices, axis=axis), bits)
     levels = levels.to(f32)
 
     def spread(table: Tensor) -> Tensor:
-        rows = table.op("gather", indices / size if axis == blocked else indices, axis=axis)
+        rows = keep_unfolded(table).op(
+            "gather", indices / size if axis == blocked else indices, axis=axis
+        )
         rows, moved = _unpack(rows, bits).to(f32), blocked + (indices.rank - 1) * (blocked > axis)
         rows = (
             rows

@@ -63,7 +63,17 @@ def match_product(spec: Contract) -> NarrowProduct | None:
         return None
     if spec.lhs.type.bits != 16 or not (spec.lhs.args or spec.rhs.args) or find_conv_axes(spec):
         return None
-    return _match_rhs(spec) or _match_rhs(spec.transpose())
+    forms = (form for side in (spec, spec.transpose()) for form in _list_orders(side))
+    return min(filter(None, map(_match_rhs, forms)), key=lambda x: len(x.copies), default=None)
+
+
+def _list_orders(spec: Contract) -> list[Contract]:
+    """Return the spec with n and k in the orders that the result and the rows have, and then as it is."""
+    n, k = order_by_stride(spec.n, spec.stores[0].offset), order_by_stride(spec.k, spec.lhs)
+    if any(store.combiner for store in spec.stores):  # Its runs must stay at the end of n.
+        n = spec.n
+    orders = dict.fromkeys([(n, k), (n, spec.k), (spec.n, spec.k)])
+    return [replace(spec, n=n, k=k) for n, k in orders]
 
 
 def _match_rhs(spec: Contract) -> NarrowProduct | None:
@@ -74,8 +84,6 @@ def _match_rhs(spec: Contract) -> NarrowProduct | None:
     if not (aligned := align_weights(scalar.substitute(spec.rhs, moved), (*spec.batch, n), k)):
         return None
     value, weights, copies = aligned
-    if copies and (stored := order_by_stride(spec.n, spec.stores[0].offset)) != spec.n:
-        return _match_rhs(replace(spec, n=stored))  # A copy may have its columns in any order.
     if any(not x.alloc.constant for x in copies) and count_typical(spec.m) < MIN_ROWS_TO_COPY:
         return None
     return NarrowProduct(replace(spec, rhs=value), n, weights, copies)

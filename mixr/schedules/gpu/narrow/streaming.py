@@ -188,7 +188,7 @@ class _Tiling:
     def registers(self) -> int:
         """A thread has its sums, the rows of two steps, and a batch of tiles."""
         held = self.block_m // MMA_ROWS * (4 * self.tiles + min(self.steps, 2) * self.lane_k // 2)
-        return held + 12 * min(self.tiles, TILES_PER_COPY) + 12 + EXP["registers"]
+        return held + 12 * min(self.tiles, TILES_PER_COPY) + 12
 
     def estimate_cycles(self, costs: NarrowCosts) -> float:
         gpu, encoding = self.gpu, self.weights.encoding
@@ -275,7 +275,7 @@ class _Kernel:
     def build(self, is_early: bool) -> ScheduledKernel:
         t, b = self.t, self.b
         if t.gpu.has_pdl and not is_early:
-            if t.gpu.wgmma_inputs and EXP["prefetch"]:
+            if t.gpu.wgmma_inputs:
                 self._prefetch()
             b.grid_dependency_wait(holds_next=True)
         if not is_early and not t.shares_rows:
@@ -283,7 +283,7 @@ class _Kernel:
         self._start_streams()
         if t.gpu.has_pdl and is_early:
             b.grid_dependency_wait(
-                holds_next=bool(EXP["hold"]) or t.ring < t.steps,
+                holds_next=t.ring < t.steps,
                 settled=self.problem.weight_buffers,
             )
         if t.held_rows * PAIRS * t.tiles <= t.threads:
@@ -339,11 +339,11 @@ class _Kernel:
             for half, weights in enumerate(t.weights.halves[number]):
                 is_own = RangeCheck(pair, PAIRS * t.tiles), RangeCheck(self.thread % 2 - half, 1)
                 with branch(self.b, check, *is_own):
-                    for load in scalar.find_loads(weights.tables.values()) if EXP["tables"] else ():
+                    for load in scalar.find_loads(weights.tables.values()):
                         self._prefetch_row(load, columns, weights.group, weights.group.extent)
                     count = min(
                         weights.byte.extent,
-                        t.ring * t.k_warps * 4 * self.byte.extent * EXP["prefetch"],
+                        t.ring * t.k_warps * 4 * self.byte.extent,
                     )
                     self._prefetch_row(weights.get_bytes(), columns, weights.byte, count)
 
@@ -518,6 +518,3 @@ class _Kernel:
                     point = self._locate_outputs(number, first_pair, place)
                     with branch(b, check):
                         store_outputs(evaluator, self.problem.sections[number], point, sums)
-
-
-EXP = dict(prefetch=1, tables=1, registers=0, hold=0)

@@ -24,6 +24,7 @@ from mixr.schedules.builder import (
     Builder,
     IterArg,
     RegisterAxis,
+    Value,
     ceil_div,
     next_power_of_two,
     round_up,
