@@ -8,13 +8,13 @@ from programs import CARDS, CPU, SIMULATORS, Graph, check, knobs
 from test_narrow_weights import dequantized
 from test_split_reductions import pin as pin_config
 
-GPUS = [*SIMULATORS, *CARDS]
-on_hopper = pytest.mark.parametrize("device", [x for x in GPUS if x.target == "sm_90a"], ids=str)
-
 from mixr.dialects import functions
 from mixr.dtypes import DTYPES
 from mixr.frontend import mlir
 from mixr.reference.inputs import draw_arguments
+
+GPUS = [*SIMULATORS, *CARDS]
+on_hopper = pytest.mark.parametrize("device", [x for x in GPUS if x.target == "sm_90a"], ids=str)
 
 
 def dequantize(g, n, k, dtype, levels="ui8", bits=4, block=32, zero=8, scale=None):
