@@ -110,7 +110,10 @@ def _list_gemm_problems(
         CpuGemmProblem.create(spec.transpose(), cpu, is_swapped=True),
     ]
     if not keeps_weights_narrow:
-        problems = [replace(problem, keeps_weights_narrow=False) for problem in problems]
+        problems = [
+            replace(problem, keeps_weights_narrow=False, allows_short_pairs=False)
+            for problem in problems
+        ]
     if has_little_reuse(spec, tile=16):
         return [problem for problem in problems if _is_gemv(problem)]
     # The other side would need the weights as they are, beside their packed copy.

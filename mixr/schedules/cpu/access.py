@@ -30,6 +30,7 @@ from mixr.schedules.builder import (
 from mixr.schedules.common.access import Memory, _VectorAccess
 from mixr.schedules.common.evaluate import Evaluator, Point
 from mixr.schedules.cpu import elementary
+from mixr.schedules.cpu.quantizers import Quantizer
 from mixr.targets import Cpu
 
 CACHE_LINE_BYTES = 64
@@ -175,9 +176,13 @@ class CpuEvaluator(Evaluator):
     def evaluate(
         self, root: Scalar, point: Point, given: Mapping[Scalar, Value] | None = None
     ) -> Value:
-        """Emit an expression, with each sigmoid in it as one function."""
+        """Emit an expression, with each sigmoid and each quantizer in it as one function."""
         values = dict(given or {})
         for node in scalar.walk([root], stop=lambda n: n in values or bool(n.bound_axes)):
-            if node not in values and (x := elementary.match_sigmoid(node)):
+            if node in values:
+                continue
+            if x := elementary.match_sigmoid(node):
                 values[node] = elementary.sigmoid(super().evaluate(x, point, values))
+            elif quantizer := Quantizer.match(node):
+                values[node] = quantizer.emit(super().evaluate(quantizer.source, point, values))
         return super().evaluate(root, point, values)

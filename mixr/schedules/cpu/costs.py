@@ -20,6 +20,10 @@ class CpuCosts(CostModel):
     # ---- The micro-kernel
     fmas_per_cycle: float
     """A core starts so many vector multiply-adds in a cycle."""
+    separate_add_factor: float
+    """A product of integers and its addition take so many times as long as a multiply-add."""
+    short_pair_factor: float
+    """A product of bytes without VNNI takes so many times as long as a multiply-add."""
     loads_per_cycle: float
     """A core starts so many loads in a cycle."""
     fma_latency: float
@@ -76,6 +80,8 @@ class CpuCosts(CostModel):
     """Multiplying overlaps the fetching of weights, but for this fraction of the shorter one."""
     winograd_transform: float
     """This takes one vector through the input transform or the output transform."""
+    winograd_filter_transform: float
+    """This transforms one vector of integer filters, which each task does again."""
     winograd_cache_share: float
     """A Winograd task may fill this fraction of L2 at no cost."""
     winograd_weight_cache_share: float

@@ -14,12 +14,9 @@ that runs once. For a convolution, the block of A is a patch of the image, with 
 `gemm_blocking.py` has the blocks, for static sizes and for symbolic ones.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-
-from xdsl.ir import SSAValue
 
 from mixr.algebra.convolution import view_as_image
 from mixr.algebra.index import (
@@ -27,13 +24,11 @@ from mixr.algebra.index import (
     Expr,
     RangeCheck,
     Var,
-    delinearize,
-    num_points,
     simplify_predicate,
 )
 from mixr.algebra.sizes import is_symbolic
 from mixr.dialects import host
-from mixr.dialects.syntax import buffer_type, length_of
+from mixr.dialects.syntax import length_of
 from mixr.dtypes import DType, i8, i16
 from mixr.schedules.builder import RegisterAxis, Value
 from mixr.schedules.common.evaluate import Point
@@ -67,6 +62,7 @@ from mixr.schedules.cpu.packing import (
     count_k_box,
     read_rhs_in_place,
 )
+from mixr.schedules.cpu.prepacking import allocate_weights, build_prepack, lay_out_panels
 from mixr.schedules.cpu.quantized_panels import BlockDecoder, QuantizedTables
 from mixr.schedules.cpu.repair import AccumulatorRows, repair_rows
 from mixr.schedules.cpu.scratch import ScratchMatrix, ScratchVector
@@ -104,43 +100,11 @@ def build_gemm(blocking: CacheBlocking) -> ScheduledKernel:
     if gemm.tables:
         allocs, prepacks = gemm.tables.allocs, gemm.tables.build_prepacks()
     if gemm.weights:
-        allocs, prepacks = [gemm.weights], [_build_prepack(blocking, gemm.weights.result)]
+        allocs, prepacks = [gemm.weights], [build_prepack(blocking, gemm.weights.result)]
     if gemm.column_sums:
         allocs.append(gemm.column_sums.alloc)
         prepacks.append(gemm.column_sums.build_kernel())
     return ScheduledKernel(gemm.b, blocking.tasks, host_ops=allocs, init_kernels=prepacks)
-
-
-def _build_prepack(blocking: CacheBlocking, weights: SSAValue) -> ScheduledKernel:
-    """Build the kernel that packs every block of a constant B, one run of columns to a task."""
-    spec, evaluator = blocking.problem.spec, CpuEvaluator(blocking.problem.cpu)
-    runs, width = blocking.prepacked_n
-    b, shape = evaluator.b, [num_points(spec.batch), runs, blocking.k.count]
-    with b.parallel(math.prod(shape)) as task:
-        batch, run, k_block = delinearize(task, shape)
-        k_box, n_span = blocking.k.locate_box(k_block), Span(spec.n, width, run * width)
-        number = task
-        if blocking.problem.shared_width:
-            number = blocking.number_prepacked_run(batch, run, k_block, blocking.k.count)
-        start = number * (width * blocking.padded_block_k)
-        panels = _lay_out_panels(evaluator, blocking, b.argument(weights), start, k_box)
-        panels.pack(blocking.problem.packed_rhs, Point().along(spec.batch, batch), n_span)
-    return ScheduledKernel(b, math.prod(shape))
-
-
-def _lay_out_panels(
-    evaluator: CpuEvaluator,
-    blocking: CacheBlocking,
-    buffer: SSAValue,
-    start: Expr,
-    k_box: Sequence[Span],
-) -> PackedPanels:
-    """Describe the packed block of B that starts at this offset of a buffer."""
-    problem, microkernel = blocking.problem, blocking.microkernel
-    k_box, k_pack = blocking.pad_k_box(k_box), microkernel.instruction.k_pack
-    if not problem.prepacks_rhs and k_pack == 1:
-        k_box = sort_by_stride(k_box, problem.packed_rhs)
-    return PackedPanels(evaluator, buffer, start, k_box, blocking.panel_width, k_pack)
 
 
 class _CpuGemm:
@@ -158,10 +122,7 @@ class _CpuGemm:
         if self.problem.quantized:
             self.tables = QuantizedTables(self.problem, self.microkernel.lanes)
         elif self.problem.prepacks_rhs:
-            columns = num_points(self.spec.batch) * math.prod(blocking.prepacked_n)
-            length = columns * blocking.k.count * blocking.padded_block_k
-            type = buffer_type(self.problem.packed_rhs.type, length)
-            self.weights = host.AllocOp(type, constant=True)
+            self.weights = allocate_weights(blocking)
         self.column_sums: ColumnSums | None = None
         instruction = self.microkernel.instruction
         if self.weights and (instruction.needs_compensation or instruction.has_short_pairs):
@@ -434,7 +395,7 @@ class _CpuGemm:
             length_of(weights.type),
         )
         start = blocking.number_rhs_block(b, *position) * run_size
-        panels = _lay_out_panels(self.evaluator, blocking, weights, start, block.k_box)
+        panels = lay_out_panels(self.evaluator, blocking, weights, start, block.k_box)
         stays_in_cache = length * problem.packed_rhs.type.bytes <= problem.cpu.cache_bytes // 4
         if stays_in_cache or (problem.has_few_rows and not self.microkernel.has_short_strips):
             return panels, None
@@ -444,7 +405,7 @@ class _CpuGemm:
 
     def _allocate_panels(self, dtype: DType, k_box: list[Span], n_span: Span) -> PackedPanels:
         scratch = self.b.allocate_scratch(dtype, self.blocking.padded_block_k * n_span.size)
-        return _lay_out_panels(self.evaluator, self.blocking, scratch, ZERO, k_box)
+        return lay_out_panels(self.evaluator, self.blocking, scratch, ZERO, k_box)
 
     def _make_decoder(self, block: _Block, k_box: list[Span]) -> BlockDecoder:
         assert self.tables

@@ -52,7 +52,8 @@ class CpuGemmProblem:
     is_swapped: bool = False
     """This holds if `spec` is the kernel's GEMM transposed, so that vectors run along its m."""
     keeps_weights_narrow: bool = True
-    """Without this, narrow weights are multiplied as wide ones, which only stored pins ask for."""
+    """Without this, quantized weights are prepacked as floats, which only stored pins ask for."""
+    allows_short_pairs: bool = True
 
     @staticmethod
     def create(spec: Contract, cpu: Cpu, is_swapped: bool = False) -> "CpuGemmProblem":
@@ -92,7 +93,7 @@ class CpuGemmProblem:
     def _suits_short_pairs(self) -> bool:
         """Tell whether signed bytes meet constant ones, in enough work to repay centering A."""
         spec, cpu = self.spec, self.cpu
-        if not (cpu.has_short_pair_dot and self.keeps_weights_narrow and self._has_static_weights):
+        if not (cpu.has_short_pair_dot and self.allows_short_pairs and self._has_static_weights):
             return False
         k, taps = num_points(spec.k), num_points(axis.tap for axis in find_conv_axes(spec))
         is_large = k >= MIN_SHORT_PAIR_K and num_points(spec.n) * taps >= MIN_SHORT_PAIR_USES

@@ -78,6 +78,10 @@ class MicroKernel:
             tiles = (replace(self, mr=mr, has_short_strips=False) for mr in heights)
             return sum(tile.estimate_cycles(1, n) * heights[tile.mr] for tile in tiles)
         fma_cycles = self.mr * self.vectors / COSTS.fmas_per_cycle
+        if self.instruction.has_short_pairs:
+            fma_cycles *= COSTS.short_pair_factor
+        elif self.instruction.adds_apart:
+            fma_cycles *= COSTS.separate_add_factor
         load_cycles = (self.mr + self.vectors) / COSTS.loads_per_cycle
         step = max(fma_cycles, load_cycles, COSTS.fma_latency) + COSTS.k_step
         step += COSTS.k_step_per_vector * self.vectors

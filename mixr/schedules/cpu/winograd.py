@@ -25,7 +25,7 @@ from mixr.algebra.index import ZERO, Expr, delinearize, num_points
 from mixr.algebra.scalar import cast
 from mixr.dialects import host
 from mixr.dialects.syntax import buffer_type
-from mixr.dtypes import f32, f64
+from mixr.dtypes import DType, f32, f64
 from mixr.schedules.builder import IterArg, RegisterAxis, Value, ceil_div, round_up
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.common.scheduled import ScheduledKernel
@@ -34,7 +34,7 @@ from mixr.schedules.cpu.blocking import BoxPosition, Span, linearize_in_box, loc
 from mixr.schedules.cpu.even_blocks import BoxNumbering, locate_box
 from mixr.schedules.cpu.gemm_blocking import CacheBlocking
 from mixr.schedules.cpu.loops import divide_rounding_up, loop_in_steps, loop_over_span
-from mixr.schedules.cpu.microkernel import Strip
+from mixr.schedules.cpu.microkernel import OperandReader, Strip
 from mixr.schedules.cpu.packing import PackedBox, PackedPanels
 from mixr.schedules.cpu.repair import AccumulatorRows, repair_rows
 from mixr.schedules.cpu.scratch import ScratchMatrix
@@ -61,18 +61,18 @@ def build_winograd(blocking: CacheBlocking, m: int) -> ScheduledKernel:
     return ScheduledKernel(conv.b, blocking.tasks, host_ops=[conv.weights], init_kernels=[init])
 
 
-class _WinogradConv:
-    """This class emits the convolution's two kernels.
+class WinogradTiles:
+    """This class emits the work on a block's tiles of pixels, which floats and integers share.
 
     In scratch memory, element e of transformed tile t is row `t * area + e`, with channels along it.
     """
 
-    def __init__(self, blocking: CacheBlocking, m: int):
+    def __init__(self, blocking: CacheBlocking, m: int, dtype: DType):
         self.blocking, self.problem, self.spec = blocking, blocking.problem, blocking.problem.spec
         self.evaluator = CpuEvaluator(self.problem.cpu)
         self.b = self.evaluator.b
-        self.lane = RegisterAxis("z", count_lanes(self.problem.cpu))
-        self.m, self.points = m, INTERPOLATION_POINTS[m]
+        self.lane = RegisterAxis("z", count_lanes(self.problem.cpu, dtype))
+        self.dtype, self.m, self.points = dtype, m, INTERPOLATION_POINTS[m]
         self.side = m + TAPS - 1
         self.area = self.side**2
         self.tile_shape = [*(1 for _ in blocking.m.groups[:-2]), m, m]
@@ -80,6 +80,82 @@ class _WinogradConv:
         self.tile_count = blocking.m.size // m**2
         (group,) = (each for each in self.problem.k_groups if each not in self.problem.tap_groups)
         self.channels = Span(group, num_points(group))
+        self.padded_channels = replace(
+            self.channels, size=round_up(self.channels.size, self.lane.extent)
+        )
+
+    def pack_patch(self, point: Point, m_box: Sequence[Span]) -> PackedBox:
+        """Pack the pixels that a block reads, with the channels innermost."""
+        conv_axes = self.problem.conv_axes
+        pixels = [
+            locate_patch(axis, span, Span((axis.tap,), TAPS))
+            for axis, span in zip(conv_axes, m_box[-2:])
+        ]
+        image = cast(view_as_image(self.spec.lhs, conv_axes), self.dtype)
+        rows, capacity = [*m_box[:-2], *pixels], self.tile_count * self.area
+        return PackedBox.pack(
+            self.evaluator, image, point, [*rows, self.padded_channels], rows, capacity
+        )
+
+    def count_tiles(self, numbering: BoxNumbering) -> Value | int:
+        """Count the tiles to compute. Tiles that overhang are skipped only at the end of the block."""
+        outermost = numbering.outermost
+        positions = numbering.box[outermost].count_in_bounds(self.b)
+        per_tile = self.tile_shape[outermost]
+        if isinstance(positions, int):
+            count = ceil_div(positions, per_tile)
+        else:
+            count = divide_rounding_up(self.b, positions, per_tile)
+        return count * numbering.count_from(outermost + 1)
+
+    def locate_in_block(self, tile: Sequence[Expr], y: Expr, x: Expr) -> list[Expr]:
+        """Return where a tile's element (y, x) is in the block, along each group of m."""
+        *outer, tile_y, tile_x = tile
+        return [*outer, tile_y * self.m + y, tile_x * self.m + x]
+
+    def transform_inputs(
+        self, patch: PackedBox, numbering: BoxNumbering, tiles: Value | int
+    ) -> ScratchMatrix:
+        b, lane, channels = self.b, self.lane, self.padded_channels
+        inputs = ScratchMatrix(
+            self.evaluator, self.dtype, self.tile_count * self.area, channels.size
+        )
+        with (
+            loop_in_steps(b, tiles, self.tile_count) as tile,
+            b.loop(channels.size // lane.extent) as vector,
+        ):
+            channel, place = vector * lane.extent + lane.expr, numbering.locate(tile)
+
+            def read(y: Expr, x: Expr) -> Value:
+                position = [*self.locate_in_block(place, y, x), channel]
+                return patch.load(dict(zip(patch.groups, position)))
+
+            def write(y: Expr, x: Expr, value: Value) -> None:
+                inputs.store(tile * self.area + y * self.side + x, channel, value)
+
+            transform = partial(transform_input, self.points)
+            transform_tile(self.evaluator, transform, self.side, self.side, read, write)
+        return inputs
+
+    def read_strip(
+        self, inputs: ScratchMatrix, element: Expr, first: Expr, tiles: Value | int
+    ) -> list[OperandReader]:
+        """Return readers of one element of a strip's tiles. Those past the end repeat the last."""
+        b, mr = self.b, self.blocking.microkernel.mr
+        last_tile, first_tile = b.index(ZERO) + tiles - 1, b.index(first)
+
+        def read(tile: Expr, k: BoxPosition, column: Expr) -> Value:
+            return inputs.load(tile * self.area + element, k[self.channels.group])
+
+        clamped = ((first_tile + r).min(last_tile) for r in range(mr))
+        return [partial(read, b.bind_variable(tile, self.tile_count)) for tile in clamped]
+
+
+class _WinogradConv(WinogradTiles):
+    """This class emits the two kernels of a convolution of floats."""
+
+    def __init__(self, blocking: CacheBlocking, m: int):
+        super().__init__(blocking, m, f32)
         runs, width = blocking.prepacked_n
         self.weight_block_size = self.channels.size * width
         self.weight_blocks = num_points(self.spec.batch) * runs * self.area
@@ -121,16 +197,14 @@ class _WinogradConv:
             locate_box(b, blocking.n, n_block),
             BoxNumbering(b, m_box, self.tile_shape),
         )
-        channels = replace(self.channels, size=round_up(self.channels.size, self.lane.extent))
-        patch = self._pack_patch(point, m_box, channels)
-        tiles = self._count_tiles(numbering)
+        patch = self.pack_patch(point, m_box)
+        tiles = self.count_tiles(numbering)
 
-        inputs = ScratchMatrix(evaluator, f32, self.tile_count * self.area, channels.size)
         product_rows = (self.tile_count + blocking.microkernel.mr) * self.area
         products = ScratchMatrix(evaluator, f32, product_rows, n_span.size)
         acc = ScratchMatrix(evaluator, f32, blocking.m.size, n_span.size)
 
-        self._transform_inputs(patch, inputs, numbering, tiles, channels)
+        inputs = self.transform_inputs(patch, numbering, tiles)
         prefetching_tiles = tiles if any(span.count for span in m_box) else self.tile_count
         self._multiply(task, inputs, products, tiles, prefetching_tiles, n_span)
         is_finite = self._transform_outputs(products, acc, numbering, tiles, n_span)
@@ -144,58 +218,6 @@ class _WinogradConv:
             rows = AccumulatorRows(spec.m, ZERO, results.count_from(0), blocking.m.size, place)
             repair_rows(evaluator, spec.terms, acc, rows, n_span, self.lane.extent)
         self.problem.epilogue.store_block(evaluator, point, m_box, n_span, acc)
-
-    def _pack_patch(self, point: Point, m_box: Sequence[Span], channels: Span) -> PackedBox:
-        """Pack the pixels that a block reads, with the channels innermost."""
-        conv_axes = self.problem.conv_axes
-        pixels = [
-            locate_patch(axis, span, Span((axis.tap,), TAPS))
-            for axis, span in zip(conv_axes, m_box[-2:])
-        ]
-        image = cast(view_as_image(self.spec.lhs, conv_axes), f32)
-        rows, capacity = [*m_box[:-2], *pixels], self.tile_count * self.area
-        return PackedBox.pack(self.evaluator, image, point, [*rows, channels], rows, capacity)
-
-    def _count_tiles(self, numbering: BoxNumbering) -> Value | int:
-        """Count the tiles to compute. Tiles that overhang are skipped only at the end of the block."""
-        outermost = numbering.outermost
-        positions = numbering.box[outermost].count_in_bounds(self.b)
-        per_tile = self.tile_shape[outermost]
-        if isinstance(positions, int):
-            count = ceil_div(positions, per_tile)
-        else:
-            count = divide_rounding_up(self.b, positions, per_tile)
-        return count * numbering.count_from(outermost + 1)
-
-    def _locate_in_block(self, tile: Sequence[Expr], y: Expr, x: Expr) -> list[Expr]:
-        """Return where a tile's element (y, x) is in the block, along each group of m."""
-        *outer, tile_y, tile_x = tile
-        return [*outer, tile_y * self.m + y, tile_x * self.m + x]
-
-    def _transform_inputs(
-        self,
-        patch: PackedBox,
-        inputs: ScratchMatrix,
-        numbering: BoxNumbering,
-        tiles: Value | int,
-        channels: Span,
-    ) -> None:
-        b, lane = self.b, self.lane
-        with (
-            loop_in_steps(b, tiles, self.tile_count) as tile,
-            b.loop(channels.size // lane.extent) as vector,
-        ):
-            channel, place = vector * lane.extent + lane.expr, numbering.locate(tile)
-
-            def read(y: Expr, x: Expr) -> Value:
-                position = [*self._locate_in_block(place, y, x), channel]
-                return patch.load(dict(zip(patch.groups, position)))
-
-            def write(y: Expr, x: Expr, value: Value) -> None:
-                inputs.store(tile * self.area + y * self.side + x, channel, value)
-
-            transform = partial(transform_input, self.points)
-            transform_tile(self.evaluator, transform, self.side, self.side, read, write)
 
     def _multiply(
         self,
@@ -211,23 +233,12 @@ class _WinogradConv:
         mr = microkernel.mr
         with b.loop(self.area) as element, loop_in_steps(b, tiles, self.tile_count, mr) as number:
             strip = Strip(b, microkernel, number, tiles, self.tile_count)
-            last_tile = b.index(ZERO) + tiles - 1
             block = blocking.number_rhs_block(b, task, element, self.area)
             panels = self._lay_out_panels(self.evaluator, block)
             next_block = blocking.number_next_rhs_block(b, task, element, self.area)
             start = b.bind_variable(next_block, 2 * self.weight_blocks) * self.weight_block_size
             prefetcher = blocking.make_prefetcher(panels, start, prefetching_tiles)
-
-            def read_input(tile: Expr, k: BoxPosition, column: Expr) -> Value:
-                return inputs.load(tile * self.area + element, k[self.channels.group])
-
-            first_tile = b.index(strip.first)
-            lhs_rows = [
-                partial(
-                    read_input, b.bind_variable((first_tile + r).min(last_tile), self.tile_count)
-                )
-                for r in range(mr)
-            ]
+            lhs_rows = self.read_strip(inputs, element, strip.first, tiles)
             with loop_over_span(b, n_span, microkernel.nr) as panel:
                 prefetch = prefetcher.make_prefetch(number, panel)
                 for height in strip.branch_on_height():
@@ -259,7 +270,7 @@ class _WinogradConv:
                 return products.load(tile * self.area + y * self.side + x, column)
 
             def write(y: Expr, x: Expr, value: Value) -> None:
-                at = dict(zip(self.blocking.m.groups, self._locate_in_block(place, y, x)))
+                at = dict(zip(self.blocking.m.groups, self.locate_in_block(place, y, x)))
                 acc.store(linearize_in_box(numbering.box, at), column, value)
 
             transform = partial(transform_output, self.points)

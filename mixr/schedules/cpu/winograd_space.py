@@ -4,11 +4,12 @@ They have the knobs of a GEMM, and `winograd` is m, the side of a tile of result
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from mixr.algebra.index import num_points
 from mixr.algebra.sizes import is_symbolic
-from mixr.dtypes import f32
+from mixr.dtypes import f32, i8, i16
 from mixr.schedules.builder import ceil_div
 from mixr.schedules.common.space import Candidate
 from mixr.schedules.cpu.access import count_lanes
@@ -23,10 +24,13 @@ from mixr.schedules.cpu.gemm_space import (
     list_n_grids,
     list_problem_microkernels,
 )
+from mixr.schedules.cpu.integer_ranges import fits
+from mixr.schedules.cpu.integer_winograd import MAX_CHANNELS, TILE, build_integer_winograd
 from mixr.schedules.cpu.winograd import INTERPOLATION_POINTS, TAPS, build_winograd
 
 MIN_CHANNELS = 16
 TILES_PER_TASK = 6, 8, 12, 16, 24, 32, 48, 64
+INTEGER_TILES_PER_TASK = 16, 32, 64, 96, 128
 SYMBOLIC_TILES_PER_TASK = 36, 48, 24, 72, 18, 12
 """Of those that are alike at a typical size, the first is best at others."""
 BLOCK_N_SIZES = 32, 64, 128, 256
@@ -34,9 +38,12 @@ BLOCK_N_SIZES = 32, 64, 128, 256
 
 def estimate_candidates(problem: CpuGemmProblem) -> Iterator[RankedCandidate]:
     """Yield the Winograd candidates, of which most GEMMs have none."""
-    if not _can_use_winograd(problem):
+    if not _is_three_by_three(problem):
         return
     spec = problem.spec
+    if spec.accumulator is not f32:
+        yield from _estimate_integer_candidates(replace(problem, allows_short_pairs=False))
+        return
     k_grid = BlockGrid.fit(problem.k_groups, num_points(spec.k))
     limits = SYMBOLIC_TILES_PER_TASK if is_symbolic(num_points(spec.m)) else TILES_PER_TASK
     for m in INTERPOLATION_POINTS:
@@ -49,8 +56,46 @@ def estimate_candidates(problem: CpuGemmProblem) -> Iterator[RankedCandidate]:
                 yield RankedCandidate(_estimate_cycles(blocking.typical, m), candidate)
 
 
-def _can_use_winograd(problem: CpuGemmProblem) -> bool:
-    """Tell whether a GEMM is a dense 3x3 convolution in f32, with constant weights and stride 1."""
+def _estimate_integer_candidates(problem: CpuGemmProblem) -> Iterator[RankedCandidate]:
+    spec, k = problem.spec, num_points(problem.spec.k)
+    if not problem.widens_bytes or is_symbolic(num_points(spec.m)):
+        return
+    if not (fits(spec.lhs, i8) and fits(spec.rhs, i8)) or k // TAPS**2 > MAX_CHANNELS:
+        return
+    k_grid = BlockGrid.fit(problem.k_groups, k)
+    for m_grid in dict.fromkeys(
+        _fit_m_grid(problem, TILE, tiles) for tiles in INTEGER_TILES_PER_TASK
+    ):
+        microkernel = list_problem_microkernels(problem, m_grid.size // TILE**2)[0]
+        for n_grid in list_n_grids(problem, microkernel, [*BLOCK_N_SIZES, 512]):
+            blocking = CacheBlocking(problem, microkernel, m_grid, n_grid, k_grid)
+            build = partial(build_integer_winograd, blocking)
+            candidate = Candidate(list_knobs(blocking, winograd=TILE), build)
+            yield RankedCandidate(_estimate_integer_cycles(blocking), candidate)
+
+
+def _estimate_integer_cycles(blocking: CacheBlocking) -> float:
+    spec, cpu, microkernel = blocking.problem.spec, blocking.problem.cpu, blocking.microkernel
+    area, channels = (TILE + TAPS - 1) ** 2, num_points(spec.k) // TAPS**2
+    tiles, block_n, lanes = blocking.m.size // TILE**2, blocking.n.size, count_lanes(cpu, i16)
+    calls = ceil_div(tiles, microkernel.mr) * (block_n // microkernel.nr)
+    cycles = area * microkernel.estimate_cycles(tiles, block_n) * channels
+    cycles += area * calls * COSTS.winograd_microkernel_call
+    cycles += COSTS.winograd_filter_transform * channels * block_n / lanes
+    cycles += (
+        tiles
+        * (channels + block_n)
+        * (COSTS.winograd_transform * area / lanes + COSTS.copy * TILE**2)
+    )
+    working_set = i16.bytes * area * channels * (tiles + microkernel.nr)
+    cycles *= COSTS.estimate_cache_slowdown(
+        working_set, cpu.cache_bytes, COSTS.winograd_cache_share
+    )
+    return COSTS.estimate_makespan(cycles * blocking.tasks, blocking.tasks, cpu.threads)
+
+
+def _is_three_by_three(problem: CpuGemmProblem) -> bool:
+    """Tell whether a GEMM is a dense 3x3 convolution, with constant weights and stride 1."""
     spec, axes = problem.spec, problem.conv_axes
     if len(axes) != 2 or problem.is_depthwise or problem.quantized:
         return False
@@ -60,7 +105,7 @@ def _can_use_winograd(problem: CpuGemmProblem) -> bool:
         return False
     if len(problem.k_groups) != 3:  # Beside the two axes of taps, the channels must be one group.
         return False
-    if spec.accumulator is not f32 or not problem.prepacks_rhs or spec.count_combined(spec.m) > 1:
+    if not problem.prepacks_rhs or spec.count_combined(spec.m) > 1:
         return False
     return min(num_points(spec.k) // TAPS**2, num_points(spec.n)) >= MIN_CHANNELS
 
