@@ -7,7 +7,7 @@ import re
 import numpy as np
 import pytest
 from cpu_checks import checked_accesses
-from programs import Device, Graph, check
+from programs import Device, Graph, check, knobs
 from test_cpu_schedules import image_operand, product, with_weights
 from test_random_problems import finished, in_any_layout, length
 from xdsl.dialects.builtin import StringAttr
@@ -142,7 +142,7 @@ def draw_activations(kind, shape, random):
 @pytest.mark.quick(2)
 @pytest.mark.parametrize("target", ["avx2", "avx512", "avx512vnni", "neondot"])
 @pytest.mark.parametrize("kind", ["low", "middle", "high", "uniform"])
-@pytest.mark.parametrize("sizes", [(1, 1030, 70), (23, 2500, 67), (7, 70, 20, 3), (9, 130, 24, 2)])
+@pytest.mark.parametrize("sizes", [(1, 1030, 70), (23, 2500, 67), (7, 70, 12, 3), (9, 130, 24, 2)])
 def test_products_of_bytes_never_saturate(sizes, kind, target):
     g, random, (m, k, n, *window) = Graph(), np.random.default_rng(sizes), sizes
     if window:
@@ -167,3 +167,40 @@ def test_constant_bytes_are_multiplied_as_bytes_without_vnni(target, register):
     module, *_ = parse_with_weights(product("i8"))
     listing = mixr.compile(mlir.text_of(module), target).kernels[0].assembly
     assert len(re.findall(rf"vpmaddubsw.*%{register}", listing)) > 12
+
+
+@pytest.mark.few(3)
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("target", ["avx2", "avx512"])
+@pytest.mark.parametrize("is_extreme", [False, True])
+@pytest.mark.parametrize(
+    "shape, outputs", [((2, 33, 9, 14), 41), ((1, 16, 21, 4), 16), ((1, 3640, 4, 4), 17)]
+)
+def test_winograd_on_bytes_is_exact(shape, outputs, is_extreme, target):
+    g, window = Graph(), {"stride": [1, 1], "dilation": [1, 1], "padding": [1, 0, 2, 1], "group": 1}
+    x, w = g.argument(shape, "i8"), g.argument((outputs, shape[1], 3, 3), "i8")
+    module, function, inputs = parse_with_weights(
+        g.text(g.quant_convolution(x, w, dtype=i32, **window))
+    )
+    function.attributes["perf_config"] = StringAttr(f"v1:{target}:contract:winograd=2")
+    random = np.random.default_rng(0)
+    inputs = [random.integers(-128, -127 if is_extreme else 128, x.shape, np.int8) for x in inputs]
+    with checked_accesses():
+        program = check(mlir.text_of(module), Device(target, simulate=True), inputs=inputs)
+    assert knobs(program)["winograd"] == 2
+
+
+@pytest.mark.quick(1)
+@pytest.mark.parametrize(
+    "dtype, zero", [("i8", -128), ("i8", 5), ("ui8", 0), ("ui8", 131), ("ui8", 255)]
+)
+def test_a_quantizer_rounds_ties_to_even_and_saturates(dtype, zero):
+    g, low = Graph(), DTYPES[dtype].limits[0]
+    values = np.r_[np.arange(-300, 300, 0.25), np.inf, -np.inf, 1e30, -3e7, np.nan].astype("f4")
+    x = g.argument(values.shape, "f32")
+    scale, bias = g.full(1, x), g.broadcast(g.literal(zero, DTYPES[dtype]), values.shape)
+    levels = g.quantizelinear(x, scale, bias, dtype=DTYPES[dtype])
+    text = g.text(levels, g.dequantizelinear(levels, scale, bias))
+    expected = np.nan_to_num(np.clip(np.rint(values) + zero, low, low + 255))
+    quantized, restored = mixr.compile(text, "cpu")(values)
+    assert (quantized == expected).all() and (restored == expected - zero).all()

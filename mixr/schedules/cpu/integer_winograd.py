@@ -14,6 +14,7 @@ from mixr.dtypes import i16, i32
 from mixr.schedules.builder import Value, ceil_div, round_up
 from mixr.schedules.common.evaluate import Point
 from mixr.schedules.common.scheduled import ScheduledKernel
+from mixr.schedules.cpu.access import CACHE_LINE_BYTES
 from mixr.schedules.cpu.blocking import BoxPosition, linearize_in_box
 from mixr.schedules.cpu.even_blocks import BoxNumbering, locate_box
 from mixr.schedules.cpu.gemm_blocking import CacheBlocking
@@ -52,7 +53,9 @@ class _IntegerWinogradConv(WinogradTiles):
         self.k_box = blocking.k.locate_box(ZERO)
         k_pack, nr = self.microkernel.instruction.k_pack, self.microkernel.nr
         self.pairs = replace(self.channels, size=round_up(self.channels.size, k_pack))
-        self.filters = self.b.allocate_scratch(i16, self.area * self.pairs.size * nr)
+        # With a further cache line between them, the elements do not crowd one set of the cache.
+        self.filter_stride = self.pairs.size * nr + CACHE_LINE_BYTES // i16.bytes
+        self.filters = self.b.allocate_scratch(i16, self.area * self.filter_stride)
 
     def compute_block(self, task: Expr) -> None:
         """Compute and store one block of pixels and output channels."""
@@ -83,7 +86,7 @@ class _IntegerWinogradConv(WinogradTiles):
     def _lay_out_filter(self, element: Expr) -> PackedPanels:
         """Describe the panel that has one element of each transformed filter."""
         nr, k_pack = self.microkernel.nr, self.microkernel.instruction.k_pack
-        start = element * self.pairs.size * nr
+        start = element * self.filter_stride
         return PackedPanels(self.evaluator, self.filters, start, [self.pairs], nr, k_pack)
 
     def _transform_filters(self, weights: PackedPanels, panel: Expr) -> None:

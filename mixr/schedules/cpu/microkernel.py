@@ -229,8 +229,8 @@ def list_microkernels(cpu: Cpu, instruction: MultiplyAdd, m: int, n: int) -> lis
     kernels = []
     if m == 1:
         kernels.append(MicroKernel(instruction, 1, GEMV_VECTORS, lanes))
-    # Loads take a share of the vector units from short pairs, so each broadcast must serve twice.
-    fewest = 2 if instruction.has_short_pairs and n > lanes else 1
+    # Loads take a share of the vector units from products of integers, so each broadcast must serve twice.
+    fewest = 2 if instruction.k_pack > 1 and instruction.adds_apart and n > lanes else 1
     for vectors in range(fewest, MAX_VECTORS + 1):
         max_mr = min((cpu.vector_registers - vectors - reserved) // vectors, MAX_MR, m)
         for mr in range(max(1, max_mr - 2), max_mr + 1):

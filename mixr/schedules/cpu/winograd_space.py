@@ -85,7 +85,7 @@ def _estimate_integer_cycles(blocking: CacheBlocking) -> float:
     cycles += (
         tiles
         * (channels + block_n)
-        * (COSTS.winograd_transform * area / lanes + COSTS.copy * TILE**2)
+        * (COSTS.winograd_transform * area / lanes + COSTS.transpose * TILE**2)
     )
     working_set = i16.bytes * area * channels * (tiles + microkernel.nr)
     cycles *= COSTS.estimate_cache_slowdown(
