@@ -3,8 +3,8 @@
 A small model's call is bound by the host. So this takes the same private short cuts as Inductor's code.
 """
 
-from collections.abc import Callable, Sequence
-from itertools import count, starmap
+from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -12,22 +12,19 @@ from torch import Tensor
 
 from mixr.frontend.torch import AtenGraph
 from mixr.frontend.torch.values import example_of
+from mixr.pytorch.addresses import choose_reader, read_in_python
 from mixr.pytorch.launch import Binding, Launcher, Specialize
-from mixr.pytorch.partition import make_picker
 from mixr.runtime.gpu.device import MAX_SYMBOLIC_GRAPHS, Replay
 from mixr.runtime.gpu.tensors import ALIGNMENT
 from mixr.runtime.program import Program
 from mixr.support.lru import LruCache
 
-MAX_WEIGHT_SETS = 1024
 CORE: Any = torch._C
 """Only a build of PyTorch for GPUs has the functions that are called here."""
-_Weights = tuple[list[int], list[int], Callable[[list[Tensor]], Any], int]
-"""These are a call's addresses, the positions of its weights, what picks its other inputs, and its number."""
 
 
 class CardLauncher(Launcher):
-    """A graph is known by its sizes and addresses. One number stands for those of all the weights."""
+    """A graph is known by its sizes and addresses."""
 
     def __init__(
         self, graph: AtenGraph, program: Program, device: torch.device, specialize: Specialize
@@ -40,8 +37,8 @@ class CardLauncher(Launcher):
         self._allocate, self._ordinal = CORE._dynamo.guards._empty_strided_cuda, device.index
         self._replays = LruCache[Replay | bool](MAX_SYMBOLIC_GRAPHS)
         """True marks the addresses that were seen just once."""
-        self._weight_sets, self._next_number = LruCache[int](MAX_WEIGHT_SETS), count(1)
-        self._last_weights: _Weights = [], [], make_picker([]), 0
+        self._read_addresses = read_in_python
+        """This gives way to a quicker reader once a graph is recorded."""
 
     def run(self, inputs: list[Tensor], numbers: tuple[int, ...]) -> list[Tensor]:
         if CORE._cuda_getDevice() != self._ordinal:
@@ -63,18 +60,13 @@ class CardLauncher(Launcher):
     def _launch(
         self, inputs: list[Tensor], numbers: tuple[int, ...], binding: Binding
     ) -> list[Tensor]:
-        addresses, weights, pick_others, number = self._last_weights
-        if not number or not CORE._tensors_data_ptrs_at_indices_equal(inputs, addresses, weights):
-            addresses, weights, pick_others, number = self._last_weights = self._number_weights(
-                inputs
-            )
         device, allocate = binding.device, self._allocate
         fresh = [*starmap(allocate, binding.fresh)]
         outputs = binding.arrange(inputs + fresh) if binding.arrange else fresh
         size = device.binding.memory_bytes
         workspace = allocate((size,), (1,), torch.uint8) if size else None
         base = 0 if workspace is None else workspace.data_ptr()
-        key = numbers, number, base, *map(Tensor.data_ptr, [*pick_others(inputs), *fresh])
+        key = numbers, base, self._read_addresses(inputs + fresh)
         stream = CORE._cuda_getCurrentRawStream(self._ordinal)
         # This also makes the card's context current, in a thread that has not used it yet.
         is_capturing = CORE._cuda_isCurrentStreamCapturing()
@@ -91,22 +83,12 @@ class CardLauncher(Launcher):
         if replay and len(device.binding.launches):
             self._replays.put(key, replay := device.record_in(addresses, base))
             replay.launch(stream)
+            self._read_addresses = choose_reader(len(inputs) + len(fresh))
         else:
             device.enqueue_in(addresses, base, stream, is_capturing)
             if not is_capturing:
                 self._replays.put(key, True)
         return outputs
-
-    def _number_weights(self, inputs: list[Tensor]) -> _Weights:
-        """Tell the inputs that stay where they are from the others. A wrong guess costs only time."""
-        addresses, weights, others = [*map(Tensor.data_ptr, inputs)], list[int](), list[int]()
-        for i, x in enumerate(inputs):
-            stays = isinstance(x, torch.nn.Parameter) or hasattr(x, "_dynamo_static_input_type")
-            (weights if stays else others).append(i)
-        key = tuple(weights), tuple([addresses[i] for i in weights])
-        if not (number := self._weight_sets.get(key)):
-            self._weight_sets.put(key, number := next(self._next_number))
-        return addresses, weights, make_picker(others), number
 
     def _fit(self, inputs: Sequence[Tensor], binding: Binding) -> dict[int, Tensor]:
         """Also upload what PyTorch lets a card's operators take from the host: scalars, and indices."""

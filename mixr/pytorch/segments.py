@@ -17,7 +17,8 @@ from mixr.dialects import products
 from mixr.dtypes import f32
 from mixr.frontend.torch import AtenGraph, Imported, import_graph
 from mixr.frontend.torch.values import copy_to_host, example_of
-from mixr.pytorch.card_launch import CORE, CardLauncher
+from mixr.pytorch.addresses import Reader, choose_reader, read_in_python
+from mixr.pytorch.card_launch import CardLauncher
 from mixr.pytorch.launch import Launcher
 from mixr.pytorch.options import Options
 from mixr.pytorch.partition import Segment, is_updated, make_picker
@@ -103,6 +104,15 @@ class _Frozen(NamedTuple):
     """Each weight had this address and version. One whose memory was freed has no entry."""
 
 
+class _LastCall(NamedTuple):
+    """The weights of the last call had these addresses. `pick` takes those weights from the inputs."""
+
+    pick: Callable[[list[Tensor]], Any]
+    read: Reader
+    addresses: bytes
+    frozen: _Frozen
+
+
 class FrozenSegment:
     """This segment has a program for each set of parameters that it is called with, while those live.
 
@@ -116,20 +126,14 @@ class FrozenSegment:
         self._graph, self._compiler, self._weight_ids = segment.graph, compiler, weight_ids
         self._programs, self._lock = dict[tuple[int, ...], _Frozen](), forks.ForkSafeLock()
         self._parameters, self._buffers, self._has_chosen = list[int](), list[int](), False
-        self._last: tuple[list[int], list[int], _Frozen] | None = None
-        """On a card, these are the last call's addresses, its weights' positions, and its program."""
+        self._last: _LastCall | None = None
 
     def run(self, inputs: list[Tensor], numbers: tuple[int, ...]) -> list[Tensor]:
         last = self._last
-        if (
-            last
-            and CORE._tensors_data_ptrs_at_indices_equal(inputs, last[0], last[1])
-            and (
-                not last[2].buffers
-                or [inputs[i]._version for i in last[2].buffers] == last[2].versions
-            )
-        ):
-            frozen = last[2]
+        if last and last.read([*last.pick(inputs)]) == last.addresses:
+            frozen = last.frozen
+            if frozen.buffers and [inputs[i]._version for i in frozen.buffers] != frozen.versions:
+                frozen = self._find_program(inputs)
         else:
             frozen = self._find_program(inputs)
         return frozen.launcher.run([*frozen.pick_borrowed(inputs)], numbers)
@@ -145,9 +149,9 @@ class FrozenSegment:
                     self._buffers = [i for i in self._buffers if i not in changed]
                 frozen = None
             frozen = frozen or self._compile(key, inputs)
-            if isinstance(frozen.launcher, CardLauncher):
-                weights = self._parameters + frozen.buffers
-                self._last = [*map(Tensor.data_ptr, inputs)], weights, frozen
+            pick = make_picker(weights := self._parameters + frozen.buffers)
+            addresses = read_in_python([*pick(inputs)])
+            self._last = _LastCall(pick, choose_reader(len(weights)), addresses, frozen)
             return frozen
 
     def _choose_weights(self, inputs: list[Tensor]) -> None:

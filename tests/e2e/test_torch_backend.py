@@ -586,3 +586,10 @@ def test_a_hosts_scalar_is_read_on_a_card_before_it_is_updated():
     [update] = [x for x in segments if x.graph.overwrites]
     readers = [x for x in segments if "count_1" in x.graph.inputs and x is not update]
     assert readers and all(x.stage < update.stage for x in readers)
+
+
+def test_an_update_in_place_counts_as_a_write():
+    compiled = torch.compile(lambda x, y: x.add_(y).sum(), backend="mixr", options={"strict": True})
+    x, y = torch.zeros(8), torch.ones(8)
+    versions = [(compiled(x, y), x._version)[1] for _ in range(3)]
+    assert versions[0] < versions[1] < versions[2] and y._version == 0 and x.tolist() == [3] * 8

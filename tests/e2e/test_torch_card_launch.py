@@ -10,7 +10,7 @@ from cuda_stand_in import CudaStandIn
 from torch import nn
 from torch_calls import fresh_dynamo  # noqa: F401
 
-from mixr.pytorch import card_launch, segments
+from mixr.pytorch import addresses, card_launch, segments
 from mixr.runtime.gpu.cuda import Cuda
 
 STREAM = 77
@@ -38,9 +38,6 @@ def cuda(monkeypatch):
         _cuda_getDevice=lambda: None,
         _cuda_getCurrentRawStream=lambda _: STREAM,
         _cuda_isCurrentStreamCapturing=lambda: library.is_capturing,
-        _tensors_data_ptrs_at_indices_equal=lambda tensors, addresses, positions: all(
-            tensors[i].data_ptr() == addresses[i] for i in positions
-        ),
     )
     monkeypatch.setattr(Cuda, "load", lambda: driver)
     monkeypatch.setattr(segments, "Launcher", card_launch.CardLauncher)
@@ -50,8 +47,8 @@ def cuda(monkeypatch):
         property(lambda _: False, lambda *_: None),
         raising=False,
     )
-    for module in card_launch, segments:
-        monkeypatch.setattr(module, "CORE", core)
+    monkeypatch.setattr(card_launch, "CORE", core)
+    monkeypatch.setattr(addresses, "LEAST_FOR_NATIVE", 0)
     yield library
     torch._dynamo.reset()
     gc.collect()
@@ -75,8 +72,8 @@ def test_a_graph_replays_only_for_the_same_addresses(cuda):
     (first, compiled), (second, other), x = make_layers(), make_layers(), torch.ones(4, 8)
     for is_replayed in False, True, True:
         for module, function in (first, compiled), (second, other):
-            addresses, as_graph = watch(cuda, function, x)
-            assert {t.data_ptr() for t in (x, *module.parameters())} <= addresses
+            seen, as_graph = watch(cuda, function, x)
+            assert {t.data_ptr() for t in (x, *module.parameters())} <= seen
             assert as_graph == is_replayed
     assert [name for name, *_ in cuda.calls] == ["cuGraphLaunch"]
 
@@ -85,6 +82,12 @@ def test_a_graph_replays_only_for_the_same_addresses(cuda):
     assert (y := x.clone()).data_ptr() in watch(cuda, other, y)[0]
     cuda.is_capturing = True
     assert not watch(cuda, other, x)[1]
+
+
+def test_the_native_reader_gives_the_addresses_that_python_does():
+    x, read = torch.ones(9), addresses.choose_reader(100)
+    for tensors in [], [x, x[3:], nn.Parameter(x), x[:0], torch.empty(0), x.bool()]:
+        assert read(tensors) == addresses.read_in_python(tensors)
 
 
 def test_an_unaligned_input_is_copied_in_each_call(cuda):
