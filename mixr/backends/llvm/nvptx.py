@@ -85,15 +85,15 @@ def _is_only_quantized(quotient: SSAValue) -> bool:
     """Tell whether an f32 is only rounded, shifted and clamped, on its way to an 8-bit type."""
     steps = math.RoundEvenOp | arith.AddfOp | arith.MaximumfOp | arith.MinimumfOp
     user, is_rounded = quotient.get_user_of_unique_use(), False
-    while isinstance(user, steps):
+    while user is not None and isinstance(user, steps):
         if (
             isinstance(user, arith.AddfOp)
             and not is_rounded
             and arithmetic.find_splat(user.rhs) != 0
         ):
             return False
-        is_rounded |= isinstance(user, math.RoundEvenOp)
-        user = user.results[0].get_user_of_unique_use()
+        step, user = user, user.results[0].get_user_of_unique_use()
+        is_rounded |= isinstance(step, math.RoundEvenOp)
     if user is None or user.name not in ("arith.fptosi", "arith.fptoui", "arith.truncf"):
         return False
     return dtype_of(quotient.type) is f32 and dtype_of(user.results[0].type).bits == 8

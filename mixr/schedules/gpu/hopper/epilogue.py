@@ -81,7 +81,7 @@ def find_staged_stores(spec: Contract, mma: Mma, epilogue_n: int) -> list[Staged
     """Return the stores that run along n, but that TMA cannot make with any tile."""
     if not isinstance(mma, Wgmma):
         return []
-    regular = dict(find_tma_stores(spec, mma, EPILOGUE_N))
+    regular = dict(find_tma_stores(spec, mma, EPILOGUE_N, False))
     if len(regular) == len(spec.stores):
         return []
     return [x for x in list_stageable_stores(spec, epilogue_n) if x.store not in regular]
