@@ -26,8 +26,6 @@ MATRIX, GLOBAL_READ, LDS_READ, LDS_WRITE = 0x8, 0x20, 0x100, 0x200
 """The scheduler's barriers name kinds of instruction by these bits."""
 SIMDS = 4
 """A multiprocessor divides its waves and its registers among so many SIMDs."""
-MAX_IMMEDIATE = 4096
-"""A buffer instruction can add a smaller number to its offset."""
 FORMATS = {"fp8": 0, "bf8": 1, "fp4": 4}
 """An f8f6f4 instruction names the types of its operands by these codes."""
 ONLY_LDS = ', !mmra !{!"amdgpu-synchronize-as", !"local"}'
@@ -309,7 +307,7 @@ class AmdgpuPrinter(GpuPrinter):
 
         base = self.pointer(op.buffer, add_up(terms.uniform), f"i64 {first}")
         # Chips differ in how they check a scalar offset, so only a load with no mask has one.
-        scalar = 0 if mask else more - more % MAX_IMMEDIATE
+        scalar = 0 if mask else more
         own = self.emit(f"mul nuw i32 {self._narrow(add_up(terms.divergent))}, {size}")
         offset = self._mask_offset(self.emit(f"add nuw i32 {own}, {more - scalar}"), mask)
         return [self._describe_buffer(base, OUT_OF_RANGE - 1), offset, f"i32 {scalar}"]

@@ -80,7 +80,7 @@ class GpuPrinter(FunctionPrinter):
     @staticmethod
     def fills_words(type: Attribute) -> bool:
         dtype = dtype_of(type)
-        return dtype.bits in (8, 16) and length_of(type) * dtype.bytes % 4 == 0
+        return dtype.bits in (4, 8, 16) and length_of(type) * dtype.bytes % 4 == 0
 
     def to_iter_arg(self, value: SSAValue) -> tuple[str, Parts]:
         if not self.fills_words(value.type):

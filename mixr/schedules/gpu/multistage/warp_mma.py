@@ -75,8 +75,6 @@ class WarpMma(Mma):
         """A thread has this many adjacent columns. ldmatrix fixes them when it transposes."""
         self.k_chunk = (4 if gpu.has_ldmatrix else 16) // self.inputs.bytes
         """A thread reads this many adjacent elements along k."""
-        if instruction.is_scaled:  # Its elements must be those of one scale.
-            self.k_chunk = self.k_per_thread
         self.sums_slices_apart = self.inputs is f32 and not instruction.tf32
         """The f32 instruction rounds at each term. Summing each slice apart keeps that error small."""
 
@@ -157,11 +155,13 @@ class WarpMma(Mma):
         chunk, element = RegisterAxis("e3", k_axis.extent // k_chunk), RegisterAxis("e4", k_chunk)
         lane = extract_bits(block.lane, self.instruction.a.lane, "k")
         k = (chunk.expr * self.lanes_along_k + lane) * k_chunk + element.expr
+        if self.instruction.is_scaled:
+            k = self.locate_scaled_block(block) + chunk.expr * k_chunk + element.expr
         return k, {chunk: k_axis.expr // k_chunk, element: k_axis.expr % k_chunk}
 
     def locate_scaled_block(self, block: ThreadBlock) -> Expr:
         """Return the k in a slice from which a lane's elements start, which share one scale."""
-        return extract_bits(block.lane, self.instruction.a.lane, "k") * self.k_chunk
+        return extract_bits(block.lane, self.instruction.a.lane, "k") * self.k_per_thread
 
     def locate_b_columns(self, layout: AccumulatorLayout) -> Expr:
         """Return the column of B that a lane gives to each instruction.
