@@ -2,11 +2,16 @@
 
 import ctypes
 import re
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
 
 import pytest
 from cuda_stand_in import CudaStandIn
 from programs import Device, Graph, check
 
+import mixr
 from mixr.dtypes import f32, i32
 from mixr.runtime.gpu import Cuda
 from mixr.targets.chips import SMALLER_RDNA3
@@ -68,6 +73,17 @@ def check_form(form, device):
 @pytest.mark.parametrize("form", FORMS)
 def test_a_kernel_in_the_simulator(form, chip):
     check_form(form, Device(chip, simulate=True))
+
+
+@pytest.mark.few(4)
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("form", FORMS)
+def test_the_code_for_sm_75_has_no_later_instruction(form, tmp_path):
+    in_wheel = Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/ptxas")
+    ptxas = next(in_wheel, None) or shutil.which("ptxas") or pytest.skip("needs ptxas")
+    for kernel in mixr.compile(FORMS[form](), "sm_75").kernels:
+        (tmp_path / "kernel.ptx").write_text(kernel.assembly)
+        subprocess.run([ptxas, "-O0", "-arch=sm_75", "kernel.ptx"], cwd=tmp_path, check=True)
 
 
 @pytest.mark.parametrize("form", FORMS)

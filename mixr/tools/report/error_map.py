@@ -82,8 +82,8 @@ def draw_error_map(verdict: Verdict, is_image: bool = False) -> Markup:
         return tag("p", "It has no elements.")
     axes = [axis for axis, length in enumerate(shape) if length > 1]
     off = verdict.off.reshape(-1, shape[axes[-1]] if axes else 1)
-    rows = _Side.cut(axes[:-1], shape, off.any(1), 0)
-    columns = _Side.cut(axes[-1:], shape, off.any(0), 1)
+    rows = _Side.cut(axes[:-1], shape, np.asarray(off.any(1)), 0)
+    columns = _Side.cut(axes[-1:], shape, np.asarray(off.any(0)), 1)
     cells = np.where(verdict.off, np.maximum(verdict.excess, 1.5), verdict.excess).reshape(
         off.shape
     )
