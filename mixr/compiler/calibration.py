@@ -23,7 +23,7 @@ from mixr.compiler.specialization import SpecializingProgram
 from mixr.dialects import dims, functions, signature
 from mixr.dialects.migraphx import ContractionOp, Shaped, shaped
 from mixr.dialects.syntax import get_attr
-from mixr.dtypes import DType, f32
+from mixr.dtypes import DTYPES, DType, f32
 from mixr.runtime.arrays import Array
 from mixr.runtime.executable import Executable
 from mixr.runtime.input_shapes import InputShapes
@@ -37,7 +37,7 @@ from mixr.transforms.quantize.layers import Key
 from mixr.transforms.quantize.ranges import Histogram
 from mixr.transforms.quantize.recipe import QuantizationRecipe
 from mixr.transforms.quantize.rewriter import QdqRewriter, Scale
-from mixr.transforms.quantize.sites import SiteKey
+from mixr.transforms.quantize.sites import Site, SiteKey
 
 PROBE_ELEMENTS = 1 << 29
 """One probe returns about this many elements at most. A larger model takes several."""
@@ -76,18 +76,28 @@ def collect_samples(program: Program, calls: Sequence[Sequence[Array]]) -> list[
     return list(samples.values())
 
 
-def measure_scales(recipe: QuantizationRecipe, samples: Sequence[Sample]) -> dict[SiteKey, Scale]:
-    """Return the scale of each activation that may be held in 8 bits."""
-    histograms = defaultdict[SiteKey, Histogram](Histogram)
+def measure_scales(
+    recipe: QuantizationRecipe, samples: Sequence[Sample]
+) -> tuple[dict[SiteKey, Scale], dict[SiteKey, Scale]]:
+    """Return a symmetric scale for each activation, and a finer one for those that can use a zero point."""
+    histograms, symmetric = defaultdict[SiteKey, Histogram](Histogram), set[SiteKey]()
     for sample in samples:
-        for keys, array in _run_sites(recipe, sample):
-            for key in keys:
+        for site, array in _run_sites(recipe, sample):
+            if site.is_padded or any(role == "weights" for _, role in site.keys):
+                symmetric.update(site.keys)
+            for key in site.keys:
                 histograms[key].add(array)
-    steps = {key: each.choose_step(recipe.narrow_type) for key, each in histograms.items()}
-    return {key: Scale(recipe.narrow_type, step) for key, step in steps.items() if step}
+    dtype, scales, shifted = recipe.narrow_type, dict[SiteKey, Scale](), dict[SiteKey, Scale]()
+    for key, histogram in histograms.items():
+        if step := histogram.choose_step(dtype):
+            scales[key] = Scale(dtype, step)
+            may_shift = not (dtype.is_float or histogram.has_negatives or key in symmetric)
+            if may_shift and (step := histogram.choose_step(DTYPES["ui8"])):
+                shifted[key] = Scale(dtype, step, dtype.limits[0])
+    return scales, shifted
 
 
-def _run_sites(recipe: QuantizationRecipe, sample: Sample) -> Iterator[tuple[list[SiteKey], Array]]:
+def _run_sites(recipe: QuantizationRecipe, sample: Sample) -> Iterator[tuple[Site, Array]]:
     """Yield the value of each site in each call."""
     done = 0
     while True:
@@ -100,7 +110,7 @@ def _run_sites(recipe: QuantizationRecipe, sample: Sample) -> Iterator[tuple[lis
         sites = sites[: max(1, int(np.searchsorted(counts, PROBE_ELEMENTS)))]
         probe = _compile_probe(rewriter, [site.value for site in sites])
         for inputs in sample.calls:
-            yield from zip((site.keys for site in sites), probe(*inputs))
+            yield from zip(sites, probe(*inputs))
         done += len(sites)
 
 

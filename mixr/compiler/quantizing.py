@@ -45,8 +45,8 @@ def find_recipe(
     original = compile_with(targets.host(), None)
     calls, exact = _run_original(original, read_calls(original))
     samples = collect_samples(original, calls)
-    if recipe.narrows_inputs:
-        recipe = replace(recipe, scales=measure_scales(recipe, samples))
+    scales, shifted = measure_scales(recipe, samples) if recipe.narrows_inputs else ({}, {})
+    recipe = replace(recipe, scales=scales)
     is_here = not gpu.needs_simulation(target)
 
     def measure(recipe: QuantizationRecipe) -> Quantized:
@@ -57,6 +57,10 @@ def find_recipe(
     found = measure(recipe)
     if max_error is None or _is_within(found, max_error):
         return found
+    if shifted:  # Zero points cost an epilogue a little, and far less than a wider layer does.
+        recipe = replace(recipe, scales=scales | shifted)
+        if _is_within(found := measure(recipe), max_error):
+            return found
     return _widen_until_within(recipe, measure_costs(recipe, samples), measure, max_error)
 
 
@@ -112,6 +116,9 @@ def _run_original(
             # A loader may fill one buffer again and again.
             calls.append([arrays.as_host_array(named[x], f"input '{x}'").copy() for x in names])
             exact.append(program(*calls[-1]))
+            for name, result in zip(program.output_names, exact[-1]):
+                if (result != result).any():
+                    raise Error(f"the model itself gives NaN in '{name}'")
         except Error as error:
             raise Error(f"in calibration input {number}: {error.message}", error.location) from None
     if not calls:

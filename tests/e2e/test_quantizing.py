@@ -62,7 +62,7 @@ def test_a_residual_network_passes_only_bytes_between_its_kernels():
     assert mixr.verify(program, inputs)
 
 
-@pytest.mark.quick(2)
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     "precision, dtype, bound",
     [("fp8", np.float32, 0.1), ("int4", np.float16, 0.2), ("int8", np.float16, 0.03)],
@@ -77,6 +77,7 @@ def test_a_gpu_runs_each_precision(precision, dtype, bound):
     assert error < bound and program.quantization.error == pytest.approx(error, rel=0.1)
 
 
+@pytest.mark.slow
 def test_the_costliest_layer_stays_wide_and_a_saved_program_says_why(tmp_path):
     model, calls = perceptron(outlier=300), [draw(seed=seed) for seed in range(2)]
     program = mixr.compile(model, "cpu", precision="int8", calibration=iter(calls), max_error=0.02)
@@ -89,6 +90,28 @@ def test_the_costliest_layer_stays_wide_and_a_saved_program_says_why(tmp_path):
     loaded = mixr.load(tmp_path / "saved.mixr")
     assert loaded.quantization.layers == program.quantization.layers
     np.testing.assert_array_equal(loaded(calls[0]["x"])[0], ours[0])
+
+
+@pytest.mark.slow
+def test_a_budget_tries_zero_points_before_wider_layers():
+    model, settings = perceptron(), {"precision": "int8", "calibration": [draw()]}
+    budget = 0.95 * mixr.compile(model, "cpu", **settings).quantization.error
+    program = mixr.compile(model, "sm_90a", simulate=True, max_error=budget, **settings)
+    assert widths(program) == ["int8"] * 3
+    assert relative_error(program(draw()["x"])[0], peer(model, draw())[0]) <= budget
+
+
+@pytest.mark.slow
+def test_a_session_has_the_weights_of_its_program():
+    net = Net()
+    row = net.MatMul(net.input("x", [1, "new", 64]), net.weight(64, 32))
+    present = net.Concat(net.input("past", [1, "old", 32]), row, axis=1)
+    model = net.model(net.MatMul(row, net.weight(32, 32)), present)
+    program = mixr.compile(model, "cpu", precision="int4")
+    session, x = program.session(capacity=8, pairs={"past": present}), draw(1)["x"][None]
+    (ours,), inputs = session.run({"x": x}).values(), {"x": x, "past": np.ones((1, 2, 32), "f")}
+    assert 0.01 < relative_error(ours, peer(model, inputs)[0]) < 0.25
+    assert relative_error(ours, program(*inputs.values())[0]) < 0.02
 
 
 @pytest.mark.slow
@@ -128,6 +151,7 @@ def test_mlir_quantizes_weights_that_are_inputs_and_leaves_attention():
     assert 1e-3 < relative_error(program(x, w)[0], x @ w @ (x @ w)) < 0.03
 
 
+@pytest.mark.slow
 def test_the_commands_calibrate_and_explain(tmp_path):
     onnx.save(perceptron(outlier=300), path := tmp_path / "model.onnx")
     np.savez(inputs := tmp_path / "inputs.npz", **draw())
@@ -148,6 +172,7 @@ def test_the_commands_calibrate_and_explain(tmp_path):
         ({"precision": "fp8", "calibration": [draw()], "max_error": -1}, "positive number"),
         ({"precision": "fp8", "calibration": draw()["x"]}, "must be a list"),
         ({"precision": "fp8", "calibration": []}, "no inputs"),
+        ({"precision": "fp8", "calibration": [draw()["x"] * np.nan]}, "itself gives NaN"),
         ({"precision": "fp8", "calibration": [draw(), draw(3)]}, "in calibration input 1: "),
         ({"precision": "fp8", "calibration": [{"y": 1}]}, "'y' is unknown and 'x' is missing"),
     ],

@@ -162,8 +162,12 @@ class Shaped(ParametrizedAttribute, TypeAttribute):
         return sizes.is_symbolic(*self.shape, *self.strides)
 
     def print_parameters(self, printer: Printer) -> None:
+        printer.print_string(self._format_parameters())
+
+    @cache_by_identity
+    def _format_parameters(self) -> str:
         strides = "x".join(map(_format_size, self.strides))
-        printer.print_string(f"<{self.brief}, {strides}>" if strides else f"<{self.brief}>")
+        return f"<{self.brief}, {strides}>" if strides else f"<{self.brief}>"
 
 
 @lru_cache(maxsize=4096)

@@ -21,7 +21,7 @@ LEAST_STEP = 2.0**-100
 
 class Histogram:
     def __init__(self) -> None:
-        self.counts, self.greatest = np.zeros(BINS), 0.0
+        self.counts, self.greatest, self.has_negatives = np.zeros(BINS), 0.0, False
 
     def add(self, values: Array) -> None:
         """Count some f32 values."""
@@ -30,6 +30,7 @@ class Histogram:
             return
         low, high = float(flat.min()), float(flat.max())
         self.greatest = float(np.max([self.greatest, -low, high]))  # This keeps a NaN.
+        self.has_negatives |= low < 0
         step = flat.size // MOST_COUNTED + 1
         while np.gcd(step, flat.size) > 1:  # It would otherwise miss whole channels.
             step += 1

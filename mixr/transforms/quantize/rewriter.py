@@ -19,10 +19,11 @@ from mixr.transforms.quantize.weights import NarrowWeights
 
 
 class Scale(NamedTuple):
-    """An activation is `step` times an element of `dtype`."""
+    """An activation is `step` times an element of `dtype`, less the zero point."""
 
     dtype: DType
     step: float
+    zero: int = 0
 
 
 class QdqRewriter:
@@ -49,7 +50,8 @@ class QdqRewriter:
         """Return the rounded value of a site, or of a view of one, in f32."""
         scale = self.scales[value if value in self.scales else strip_layout(value)]
         levels = self._quantize(value, scale, may_move=value in self.exclusive)
-        return self.build("dequantizelinear", user, levels, self._fill(scale.step, levels, user))
+        step, zero = self._fill(scale.step, levels, user), self._fill_zero(scale, levels, user)
+        return self.build("dequantizelinear", user, levels, step, *zero)
 
     def dequantize_weights(self, layer: Layer, narrow: NarrowWeights, dtype: DType) -> SSAValue:
         """Return a layer's second operand from its narrow weights, in the type of their scales."""
@@ -124,10 +126,15 @@ class QdqRewriter:
         Rewriter.insert_op(op, InsertPoint.before(before))
         return op.result
 
-    def _fill(self, number: float, like: SSAValue, before: Operation) -> SSAValue:
+    def _fill(
+        self, number: float, like: SSAValue, before: Operation, dtype: DType = f32
+    ) -> SSAValue:
         shape = shaped(like).shape
-        literal = mx.LiteralOp.of(np.full([1] * len(shape), number), f32)
+        literal = mx.LiteralOp.of(np.full([1] * len(shape), number), dtype)
         return self.broadcast(self._insert(literal, before), shape or (1,), before)
+
+    def _fill_zero(self, scale: Scale, like: SSAValue, before: Operation) -> list[SSAValue]:
+        return [self._fill(scale.zero, like, before, scale.dtype)] if scale.zero else []
 
     def _store(self, data: Array, shape: Sequence[int], dtype: DType, user: Operation) -> SSAValue:
         """Add a constant: as a weight if the function can have those, and otherwise as a literal."""
@@ -160,9 +167,9 @@ class QdqRewriter:
             # A division in an epilogue would take longer than all the rest of it.
             wide = self.convert(value, f32, after)
             steps = self.build("mul", after, wide, self._fill(1 / scale.step, wide, after))
-            one = self._fill(1, steps, after)
+            one, zero = self._fill(1, steps, after), self._fill_zero(scale, steps, after)
             levels = self.build(
-                "quantizelinear", after, steps, one, dtype=scale.dtype, approximate=True
+                "quantizelinear", after, steps, one, *zero, dtype=scale.dtype, approximate=True
             )
         self._narrow[value, scale] = levels
         return levels

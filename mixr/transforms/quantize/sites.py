@@ -13,6 +13,7 @@ from xdsl.ir import Operation, SSAValue
 
 from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import shaped
+from mixr.dialects.migraphx.base import read_ints
 from mixr.dialects.migraphx.reductions import ReduceMaxOp, ReduceMeanOp, ReduceSumOp
 from mixr.dialects.migraphx.views import AnyBroadcastOp, MoveOp
 from mixr.transforms.quantize.layers import Key, Layer
@@ -29,6 +30,8 @@ class Site:
     """Besides the layers, these ops read the rounded value."""
     is_exclusive: bool = True
     """This says whether nothing reads the wide value."""
+    is_padded: bool = False
+    """A convolution pads it. A zero point would then need a correction for each pixel."""
 
 
 def strip_layout(value: SSAValue) -> SSAValue:
@@ -73,6 +76,8 @@ class Chains:
             for role, value in inputs.items():
                 root = strip_layout(value)
                 sites.setdefault(root, Site(root)).keys.append((layer.key, role))
+                if isinstance(layer.op, mx.ConvolutionOp):
+                    sites[root].is_padded |= any(n != 0 for n in read_ints(layer.op.padding))
         for site in sites.values():
             others = [op for op in _list_users(site.value) if not _feeds_only(op, keys)]
             if site.value in self.makers and all(map(_takes_narrow, others)):
