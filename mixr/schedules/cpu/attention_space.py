@@ -71,6 +71,10 @@ def list_candidates(spec: Attention, cpu: Cpu) -> Iterator[Candidate]:
         cell = data_mask.cell[1] * ceil_div(MIN_SPARSE_BLOCK, data_mask.cell[1])
         block_ns.insert(0, round_up(min(cell, limits[0]), qk.nr))
         block_ms.sort(key=lambda size: size > max(data_mask.cell[0], MIN_SPARSE_BLOCK))
+    elif (
+        data_mask and hint(seq_q) <= MAX_MR
+    ):  # Hidden keys are packed too, if their block shows any.
+        block_ns.insert(0, round_up(min(MIN_SPARSE_BLOCK, block_ns[0]), qk.nr))
     build = partial(build_attention, spec, cpu, qk, pv)
     return enumerate_candidates(build, block_m=block_ms, block_n=block_ns)
 

@@ -43,6 +43,9 @@ from mixr.schedules.cpu.packing import (
 )
 from mixr.support.lazy_fields import cached_property
 
+MIN_GAPPED_K = 128
+"""A gap would add too much to a shorter panel."""
+
 
 @dataclass(frozen=True)
 class CacheBlocking:
@@ -81,7 +84,21 @@ class CacheBlocking:
 
     @property
     def padded_block_k(self) -> int:
-        return math.prod(span.size for span in self.pad_k_box(self.k.locate_box(ZERO)))
+        return (
+            math.prod(span.size for span in self.pad_k_box(self.k.locate_box(ZERO)))
+            + self.panel_gap
+        )
+
+    @property
+    def panel_gap(self) -> int:
+        """Panels that a few rows stream side by side are kept apart by so many steps of k.
+
+        Streams that lie a whole number of pages apart come from memory 7% slower.
+        """
+        problem = self.problem
+        is_streamed = problem.has_few_rows or problem.shared_width
+        has_gap = is_streamed and problem.prepacks_rhs and not problem.quantized
+        return self.microkernel.instruction.k_pack if has_gap and self.k.size >= MIN_GAPPED_K else 0
 
     @property
     def panel_width(self) -> int:

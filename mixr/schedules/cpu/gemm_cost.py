@@ -100,6 +100,8 @@ class CpuGemmEstimator:
         if self.streams_rhs_rows:
             factor = COSTS.gemv_stream_factor if self.problem.has_few_rows else 1
             rows += self.k * blocking.m.count * factor
+        elif self.problem.has_few_rows and self.problem.prepacks_rhs and not self.problem.quantized:
+            rows += blocking.k.count * COSTS.gemv_stream_factor
         return rows * (blocking.n.count - 1)
 
     def _measure_working_set(self, blocking: CacheBlocking, patch_ratio: float) -> float:

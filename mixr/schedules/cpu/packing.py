@@ -219,10 +219,12 @@ class PackedPanels:
     k_box: Sequence[Span]
     width: int
     k_pack: int = 1
+    gap: int = 0
+    """Each panel ends with so many steps of k that hold zeros, and that no product reads."""
 
     @property
     def block_k(self) -> int:
-        return math.prod(span.size for span in self.k_box)
+        return math.prod(span.size for span in self.k_box) + self.gap
 
     def load(self, k: BoxPosition, column: Expr) -> Value:
         return self.load_step(linearize_in_box(self.k_box, k), column)
@@ -244,6 +246,12 @@ class PackedPanels:
         max_width = math.gcd(self.width, 2 * count_lanes(self.evaluator.cpu))
         copied = [*count_k_box(self.evaluator.b, k_box, self.k_pack), n_span]
         _copy_box(self.evaluator, rhs, point, copied, write, max_width, k_pack)
+        if self.gap:
+            b, length = self.evaluator.b, self.gap * self.width
+            zero, lane = b.constant(rhs.type, 0), RegisterAxis("z", length).expr
+            with b.loop(n_span.size // self.width) as panel:
+                end = self.start + (panel + 1) * self.block_k * self.width
+                self.evaluator.memory.store(zero, self.buffer, end - length + lane)
 
     def _compute_offset(self, k: Expr, column: Expr) -> Expr:
         width, k_pack = self.width, self.k_pack

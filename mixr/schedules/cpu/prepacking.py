@@ -52,4 +52,6 @@ def lay_out_panels(
     k_box, k_pack = blocking.pad_k_box(k_box), microkernel.instruction.k_pack
     if not problem.prepacks_rhs and k_pack == 1:
         k_box = sort_by_stride(k_box, problem.packed_rhs)
-    return PackedPanels(evaluator, buffer, start, k_box, blocking.panel_width, k_pack)
+    return PackedPanels(
+        evaluator, buffer, start, k_box, blocking.panel_width, k_pack, blocking.panel_gap
+    )
