@@ -1,9 +1,11 @@
 """A CPU schedule is a parallel loop over tasks, each of which is a nest of loops over SIMD vectors.
 
 `gemm.py` is the place to start. It has a BLIS-style GEMM, whose micro-kernel (`microkernel.py`) and
-packing (`packing.py`) also serve Winograd convolution and flash attention. `planar/` has pools, and
-convolutions with vectors along their pixels. A module whose name ends in `_space` lists a schedule's
-candidates, by estimates whose coefficients are in `costs.py`.
+packing (`packing.py`) also serve Winograd convolution and flash attention. `quantized_panels.py` and
+`short_pairs.py` are its parts for narrow weights and for products of bytes.
+
+`planar/` has pools, and convolutions with vectors along their pixels. A module whose name ends in
+`_space` lists a schedule's candidates, by estimates whose coefficients are in `costs.py`.
 """
 
 from collections.abc import Iterator
@@ -83,9 +85,9 @@ def _list_gemm_candidates(
     for problem in problems:
         estimates += gemm_space.estimate_candidates(problem)
         estimates += winograd_space.estimate_candidates(problem)
-    # A dot instruction multiplies several input channels at once, which planes keep apart, and so
-    # does a word of levels.
-    if planar and all(problem.k_unit == 1 for problem in problems):
+    # A dot instruction multiplies several input channels at once, which planes keep apart. Planes
+    # would also have their weights prepacked as floats.
+    if planar and not any(x.instruction.k_pack > 1 or x.dequantizes_weights for x in problems):
         estimates += convolution_space.estimate_candidates(planar, cpu)
     distinct: dict[tuple[int, ...], Candidate] = {}
     has_variants = is_symbolic(num_points(spec.axes))

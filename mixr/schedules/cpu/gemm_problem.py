@@ -10,7 +10,7 @@ from mixr.algebra import scalar
 from mixr.algebra.convolution import ConvAxis, find_conv_axes
 from mixr.algebra.hints import hint
 from mixr.algebra.index import Expr, num_points
-from mixr.algebra.kernel_spec import Contract
+from mixr.algebra.kernel_spec import Contract, find_main_load
 from mixr.algebra.scalar import Load, Scalar, apply, cast, constant
 from mixr.algebra.sizes import is_symbolic
 from mixr.dtypes import f32, i8, i16, i32
@@ -38,6 +38,8 @@ MAX_SHALLOW_K = 160
 """In a convolution with so few terms, finding each row's pixel would take much of the time."""
 MIN_SHORT_PAIR_K, MIN_SHORT_PAIR_USES = 128, 64
 """Short pairs need so many terms in each sum, and so many products of each element of A."""
+MIN_NARROW_WEIGHTS = 1 << 14
+"""Fewer weights may be prepacked as floats, if their levels and scales cannot be packed apart."""
 MIN_SHARED_COLUMNS = 64
 MAX_SHARED_PADDING = 1 / 16
 """Weights take the shared layout only if its panels add at most this fraction to their columns."""
@@ -170,6 +172,8 @@ class CpuGemmProblem:
         rhs = self.spec.rhs
         if self.quantized:
             return True
+        if self.dequantizes_weights:
+            return False  # Each task dequantizes its blocks from the source.
         is_widened = any(load.type.bits < rhs.type.bits for load in scalar.find_loads([rhs]))
         if self.has_few_rows and is_widened and rhs.type.is_float:
             return False  # The packed copy would have more bytes to read than the source.
@@ -191,6 +195,18 @@ class CpuGemmProblem:
         if not self._has_static_weights or inner in self.tap_groups:  # Taps cannot be padded.
             return None
         return QuantizedWeights.match(spec.rhs, inner)
+
+    @cached_property
+    def dequantizes_weights(self) -> bool:
+        """This holds if B is floats made from constant bytes, which must stay narrow in memory."""
+        spec, load = self.spec, find_main_load(self.spec.rhs)
+        if self.quantized:
+            return True
+        if not (self.keeps_weights_narrow and self._has_static_weights and spec.rhs.type.is_float):
+            return False
+        if load is None or load.type is not i8 or self.is_depthwise:
+            return False
+        return num_points(load.vars) >= MIN_NARROW_WEIGHTS
 
     @property
     def decodes_in_registers(self) -> bool:

@@ -25,7 +25,7 @@ from mixr.schedules.cpu.access import CACHE_LINE_BYTES, CpuEvaluator
 from mixr.schedules.cpu.blocking import BoxPosition, Span, linearize_in_box, measure_stride
 from mixr.schedules.cpu.gemm_problem import CpuGemmProblem
 from mixr.schedules.cpu.loops import loop_over_span
-from mixr.schedules.cpu.microkernel import GEMV_VECTORS, MicroKernel, OperandReader
+from mixr.schedules.cpu.microkernel import MAX_VECTORS, MicroKernel, OperandReader
 from mixr.schedules.cpu.packing import PackedPanels
 
 FRACTION_BITS, EXPONENT_BIAS = 23, 127
@@ -56,7 +56,7 @@ class _Table:
             entries,
         ]
         self.strides = packed_strides([*self.shape, lanes])
-        overhang = (GEMV_VECTORS - 1) * self.strides[1]  # The last tile may read so far.
+        overhang = (MAX_VECTORS - 1) * self.strides[1]  # The last tile may read so far.
         length = math.prod(self.shape) * lanes + overhang
         self.alloc = host.AllocOp(buffer_type(dtype, length), constant=True)
 

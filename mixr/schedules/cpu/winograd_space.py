@@ -97,7 +97,7 @@ def _estimate_integer_cycles(blocking: CacheBlocking) -> float:
 def _is_three_by_three(problem: CpuGemmProblem) -> bool:
     """Tell whether a GEMM is a dense 3x3 convolution, with constant weights and stride 1."""
     spec, axes = problem.spec, problem.conv_axes
-    if len(axes) != 2 or problem.is_depthwise or problem.quantized:
+    if len(axes) != 2 or problem.is_depthwise or problem.dequantizes_weights:
         return False
     if any(axis.tap.extent != TAPS or axis.stride != 1 or axis.dilation != 1 for axis in axes):
         return False
