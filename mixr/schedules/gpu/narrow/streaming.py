@@ -145,12 +145,12 @@ class _Tiling:
     @cached_property
     def shares_rows(self) -> bool:
         """If this holds, the block first computes all the rows into shared memory."""
-        spec = self.problem.prologue
-        if len(spec.stores) > 1 or scalar.find_reductions(spec.roots):
+        rows, *others = self.problem.prologue.stores
+        if others or scalar.find_reductions([rows.value]):
             return True
         count = self.problem.row.extent * self.problem.k.extent
         is_small = not sizes.is_symbolic(count) and count <= MAX_NORMED_ELEMENTS
-        return is_small and self.m_tiles == 1 and not isinstance(spec.stores[0].value, Load)
+        return is_small and self.m_tiles == 1 and not isinstance(rows.value, Load)
 
     @property
     def row_pitch(self) -> int:
@@ -439,7 +439,7 @@ class _Kernel:
             b.async_copy_wait(t.ring * len(self.batches) - 1)
             decoded = [self._decode(step, tile) for tile in batch]
             for i, first in itertools.product(range(word.extent), range(0, level.extent, 2)):
-                own = {word: ZERO + i, level: eight.expr + first}
+                own: dict[Var, Expr] = {word: ZERO + i, level: eight.expr + first}
                 k = i * per_word + own[level] + self.pair.expr * level.extent
                 rows = terms.take({self.term: k})
                 for tile, weights in zip(batch, decoded):

@@ -272,7 +272,7 @@ class _Kernel:
             decoded = self._decode(levels.tile, fragments, start, own)
             if (in_stage := start % t.rows.block_k) == 0:
                 row_stages.append(self.rows.pipeline.consumer_wait())
-            rows = _select_chunk(*self.rows.get_tiles(row_stages[-1]), in_stage)
+            rows = _select_chunk(self.rows.get_tiles(row_stages[-1])[0], in_stage)
             acc = self.mma.issue(layout, RegisterOperand(fragments, decoded), rows, acc)
             if start > 0:
                 self.mma.wait(block, 1)
