@@ -236,7 +236,7 @@ def _rank_ring(t: _Tiling, is_early: bool) -> tuple[float, ...]:
     loads_all = is_early and resident == 1 and t.ring == t.steps
     in_flight = t.ring * t.tiles * t.k_warps * SLOT_BYTES * min(resident, 2)
     return (
-        3 * t.shared_bytes > 2 * t.gpu.shared_bytes_per_block,
+        4 * t.shared_bytes > 3 * t.gpu.shared_bytes_per_block,
         t.k_warps != (16 if has_few_sums else 8),
         not loads_all,
         abs(in_flight - BYTES_IN_FLIGHT),
