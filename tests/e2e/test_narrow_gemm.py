@@ -69,7 +69,8 @@ ENCODINGS = {
 }
 
 
-@pytest.mark.quick(6)
+@pytest.mark.few(12)
+@pytest.mark.quick(4)
 @pytest.mark.parametrize("narrow", [1, 2])
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])
 @pytest.mark.parametrize("encoding", ENCODINGS)
@@ -119,6 +120,7 @@ def test_a_reduction_begins_in_the_epilogue(axis, device):
     assert knobs(check(g.text(g.reduce_max(y, axes=[axis])), device))["narrow"] == 2
 
 
+@pytest.mark.few(2)
 @pytest.mark.quick(1)
 @pytest.mark.parametrize("device", [x for x in GPUS if x.target in ("sm_90a", "sm_80")], ids=str)
 @pytest.mark.parametrize("m", [1, 3])
@@ -133,7 +135,8 @@ def test_a_gated_layer_with_its_norm_takes_two_launches(m, device):
     assert len(program.kernels) == 2
 
 
-@pytest.mark.quick(2)
+@pytest.mark.few(2)
+@pytest.mark.quick(1)
 @pytest.mark.parametrize(
     "dtype, k, n, axis, block",
     [

@@ -56,6 +56,7 @@ PRODUCTS = {
 }
 
 
+@pytest.mark.few(5)
 @pytest.mark.quick(2)
 @pytest.mark.parametrize("product", PRODUCTS)
 def test_a_saved_program_is_about_as_small_as_its_model(product, tmp_path):
