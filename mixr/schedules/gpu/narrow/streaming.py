@@ -188,7 +188,9 @@ class _Tiling:
     def registers(self) -> int:
         """A thread has its sums, the rows of two steps, and a batch of tiles."""
         held = self.block_m // MMA_ROWS * (4 * self.tiles + min(self.steps, 2) * self.lane_k // 2)
-        return held + 12 * min(self.tiles, TILES_PER_COPY) + 12
+        encoding = self.weights.encoding
+        per_tile = 12 if encoding.bits == 4 and not encoding.zero_type else 20
+        return held + per_tile * min(self.tiles, TILES_PER_COPY) + 12
 
     def estimate_cycles(self, costs: NarrowCosts) -> float:
         gpu, encoding = self.gpu, self.weights.encoding
