@@ -12,7 +12,7 @@ from mixr.dtypes import DTYPES, DType, bf16, f16, f32, i8, i32
 
 BLOCK_SCALE = DTYPES["f8E8M0FNU"]
 """A scaled instruction's scales have this type."""
-_E4M3, _E5M2 = DTYPES["f8E4M3FN"], DTYPES["f8E5M2"]
+E4M3, E5M2 = DTYPES["f8E4M3FN"], DTYPES["f8E5M2"]
 
 
 class BitStep(NamedTuple):
@@ -189,8 +189,8 @@ CDNA4 = (
     _mfma("f32.16x16x32.bf16", bf16, 32),
     _mfma("i32.16x16x64.i8", i8, 64),
     # Without scales, any order of k that both operands share gives the same sum.
-    _mfma("scale.f32.16x16x128.f8f6f4.fp8", _E4M3, 128),
-    _mfma("scale.f32.16x16x128.f8f6f4.bf8", _E5M2, 128),
+    _mfma("scale.f32.16x16x128.f8f6f4.fp8", E4M3, 128),
+    _mfma("scale.f32.16x16x128.f8f6f4.bf8", E5M2, 128),
     _mfma("scale.f32.16x16x128.f8f6f4.fp4", DTYPES["f4E2M1FN"], 128, is_scaled=True),
     _MFMA_F32,
 )
@@ -207,5 +207,5 @@ RDNA4 = tuple(
         *(("k1 k2 k8", "k4") if inputs.bits == 16 else ("k1 k2 k4", "k8")),
         Fragment.parse("m1 m2 m4", "n1 n2 n4 n8 m8"),
     )
-    for name, inputs in (*_WMMAS, ("f32.16x16x16.fp8.fp8", _E4M3), ("f32.16x16x16.bf8.bf8", _E5M2))
+    for name, inputs in (*_WMMAS, ("f32.16x16x16.fp8.fp8", E4M3), ("f32.16x16x16.bf8.bf8", E5M2))
 )

@@ -10,6 +10,7 @@ from test_split_reductions import pin
 
 from mixr import targets
 from mixr.dialects.kernel import spec as kernel_spec
+from mixr.dtypes import f32
 from mixr.schedules import cpu
 
 
@@ -44,3 +45,11 @@ def test_a_pin_of_map_reduce_is_ignored_where_a_scan_has_taken_its_place(capsys)
     text = g.text(g.prefix_scan_sum(g.argument((3, 20), "f32"), axis=1))
     check(pin(text, CPU, "lanes=8", "map_reduce"), CPU)
     assert "compiles to scan, so it is ignored" in capsys.readouterr().err
+
+
+def test_ocp_f8_may_be_widened_on_a_chip_that_has_instructions_for_it():
+    """In f8 this k is one step, which has no second stage."""
+    g, device = Graph(), Device("gfx950", simulate=True)
+    a, b = g.argument((32, 128), "f8E4M3FN"), g.argument((128, 32), "f8E4M3FN")
+    text = pin(g.text(g.quant_dot(a, b, dtype=f32)), device, "rows=16,warps=1,stages=2", "contract")
+    assert knobs(check(text, device))["stages"] == 2

@@ -43,6 +43,7 @@ from mixr.schedules.gpu.common.grid import fit_grid_to_launch
 from mixr.schedules.gpu.hopper import gemm as hopper_gemm
 from mixr.schedules.gpu.narrow import space as narrow
 from mixr.targets import Gpu
+from mixr.targets.instructions import E4M3, E5M2
 
 
 def candidates(spec: KernelSpec, gpu: Gpu) -> Iterator[Candidate]:
@@ -58,6 +59,13 @@ def list_unranked_candidates(spec: KernelSpec, gpu: Gpu) -> Iterator[Candidate]:
         yield from _fit_grids(map_reduce.list_reductions_as_written(spec, gpu), gpu)
     elif isinstance(spec, Contract):
         yield from _fit_grids(contract.list_basic_gemms(spec, gpu), gpu)
+    if isinstance(spec, Contract | Attention):
+        # OCP f8 may also be widened to 16 bits, which has other tilings.
+        dtype = spec.lhs.type if isinstance(spec, Contract) else spec.query.type
+        others = tuple(each for each in gpu.instructions if each.inputs is not dtype)
+        if dtype in (E4M3, E5M2) and others != gpu.instructions:
+            widening = replace(gpu, instructions=others)
+            yield from chain(candidates(spec, widening), list_unranked_candidates(spec, widening))
 
 
 def list_joined_candidates(spec: Contract, gpu: Gpu) -> Iterator[Candidate]:
