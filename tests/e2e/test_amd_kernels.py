@@ -14,7 +14,7 @@ from test_split_reductions import pin
 import mixr
 from mixr import targets
 from mixr.backends.simulator.lanes import LaneGroup
-from mixr.dtypes import f32
+from mixr.dtypes import bf16, f32
 
 MI300, MI350 = Device("gfx942", simulate=True), Device("gfx950", simulate=True)
 
@@ -73,6 +73,21 @@ def test_an_mi300_takes_the_largest_tile_with_no_vector_arithmetic_on_addresses(
     # Products lie between the reads of LDS, and not after all of them.
     kinds = [x[:4] for x in loop.instructions if x.startswith(("ds_read", "v_mfma"))]
     assert max(len([*run]) for kind, run in itertools.groupby(kinds) if kind == "ds_r") <= 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "device, make",
+    [
+        (MI300, lambda: problems.gemm(4000, 4000, 4000)),
+        (MI300, lambda: problems.gemm(4096, 4096, 4096, dtype=bf16)),
+        (MI350, lambda: problems.convolution(64, 256, 256, 32, 3, 1)),
+    ],
+    ids=["masked", "bf16", "padded"],
+)
+def test_two_waves_leave_enough_registers(device, make):
+    (kernel,) = device.compile(make().text).kernels
+    assert read_resource(kernel.assembly, "vgpr_spill_count") == 0
 
 
 def test_an_mi350_keeps_its_tiles_out_of_registers():

@@ -131,6 +131,10 @@ def repair_registers(
     )
 
 
+def may_need_repair(spec: Contract) -> bool:
+    return isinstance(spec, PaddedContract) or bool(spec.terms.predicate)
+
+
 def repair_accumulators(
     evaluator: Evaluator, spec: Contract, acc: Value, point: Point, vote: Vote = vote_in_warp
 ) -> Value:

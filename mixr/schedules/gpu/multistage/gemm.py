@@ -96,7 +96,7 @@ def _build(t: MultistageGemmTiling) -> ScheduledKernel:
     pipeline = MultistagePipeline(block, (t.lhs, t.rhs), t.stages)
     if isinstance(t, PinnedGemmTiling):
         assert isinstance(t.mma, WarpMma)
-        acc = PinnedLoop(pipeline, t.mma, layout, point, (m, n), t.scales).run()
+        acc = PinnedLoop(pipeline, t.mma, layout, point, (m, n), t.phase_width, t.scales).run()
     else:
         acc = pipeline.run_main_loop(t.mma, layout, point, (m, n))
 

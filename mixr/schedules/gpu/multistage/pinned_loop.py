@@ -8,13 +8,12 @@ Every load from global memory has a whole step before its wait:
 
 - A direct load refills a stage just after the barrier that frees it.
 - Any other tile waits in registers for a step. It is then stored to the next stage, and the same
-  registers start to take the tile after it. With one stage, that happens between two barriers in the
-  last phase, so a tile may fill all of shared memory.
+  registers start to take the tile after it. With one stage, that takes a second barrier, a phase
+  earlier, and a tile may fill all of shared memory.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import pairwise
 
 from mixr.algebra.index import ZERO, Expr, num_points
@@ -30,7 +29,7 @@ Fragments = tuple[Value, Value]
 
 
 class PinnedLoop:
-    """`scales` has those of A and B for a scaled instruction, and is otherwise empty."""
+    """A phase takes `width` columns. `scales` has those of A and B, if the instruction takes any."""
 
     def __init__(
         self,
@@ -39,14 +38,13 @@ class PinnedLoop:
         layout: AccumulatorLayout,
         point: Point,
         mn_starts: Sequence[Expr],
+        width: int,
         scales: Sequence[Scalar],
     ):
         self.pipeline, self.mma, self.layout, self.point = pipeline, mma, layout, point
         self.b, self.mn_starts, self.scales = pipeline.block.b, mn_starts, scales
         self.block_k = pipeline.operands[0].block_k
         self.steps = count_tiles(num_points(pipeline.operands[0].k_axes), self.block_k)
-        self.n_granule = mma.find_n_granule(pipeline.operands[1])
-        width = mma.choose_phase_width(layout.width, pipeline.operands[1])
         self.parts = [
             replace(layout, width=width, first_column=layout.first_column + start)
             for start in range(0, layout.width, width)
@@ -132,64 +130,50 @@ class PinnedLoop:
             a = self.mma.read_a_fragment(self.layout, lhs, k)
         return a, self.mma.read_b_fragment(self.parts[part], rhs, k)
 
-    def _multiply(self, k: int, part: int, fragments: Fragments, half: int | None = None) -> None:
-        """Add a phase's product to its accumulator, or only that for one half of its columns."""
-        layout, acc, (a, b) = self.parts[part], self.accs[part], fragments
+    def _multiply(self, k: int, part: int, fragments: Fragments) -> None:
         scales = [self.held_scales[k, each].value for each in (-1, part) if self.scales]
-        if half is None:
-            acc.value = self.mma.multiply_slice(layout, a, b, acc.value, scales)
-            return
-        narrow = layout.with_width(layout.width // 2)
-        halves = [layout.slice_columns(acc.value, i * narrow.width, narrow.width) for i in (0, 1)]
-        b, *b_scales = (self.mma.take_half(layout, x, half) for x in (b, *scales[1:]))
-        halves[half] = self.mma.multiply_slice(narrow, a, b, halves[half], scales[:1] + b_scales)
-        acc.value = self.b.concat(halves, layout.axes)
+        acc = self.accs[part]
+        acc.value = self.mma.multiply_slice(self.parts[part], *fragments, acc.value, scales)
 
     def _run_step(self, step: Expr, fragments: Fragments) -> Fragments:
         """Multiply one step, from its first fragments on, and return those of the next."""
+        pipeline, is_only = self.pipeline, self.steps == 1
         phases = [(k, part) for k in self.slices for part in range(len(self.parts))]
-        is_only, has_one_stage = self.steps == 1, self.pipeline.stages == 1
         next_scales = {} if is_only else self._load_scales(step + 1)
-        waiting = [] if has_one_stage else [*self.held]
+        waiting = [*self.held] if pipeline.stages > 1 else []
+        refills = pipeline.stages == 1 and not is_only
         for phase, following in pairwise(phases):
             next_fragments = self._read_fragments(step, *following, fragments[0])
             if waiting:
                 self._pass_on(waiting.pop(0), step + 1)
+            if refills and following == phases[-1]:
+                self._refill_only_stage(step + 1)
             self._multiply(*phase, fragments)
             self.b.sched_barrier(interleave=True)
             fragments = next_fragments
-        for i in waiting:
-            self._pass_on(i, step + 1)
-
         if is_only:
             self._multiply(*phases[-1], fragments)
             return fragments
-        finish = self._refill_only_stage if has_one_stage else self._go_to_next_stage
-        fragments = finish(step, partial(self._multiply, *phases[-1], fragments))
+
+        for i in waiting:
+            self._pass_on(i, step + 1)
+        if refills and len(phases) == 1:
+            self._refill_only_stage(step + 1)
+        self.b.sched_barrier()
+        pipeline.wait(max(pipeline.stages - 2, 0))
+        if not refills:
+            self._load_directly(step + pipeline.stages)
+        next_fragments = self._read_fragments(step + 1, 0, 0, None)
+        self._multiply(*phases[-1], fragments)
         self.b.sched_barrier(interleave=True)
         for key, value in next_scales.items():
             self.held_scales[key].value = value
-        return fragments
+        return next_fragments
 
-    def _go_to_next_stage(self, step: Expr, multiply: Callable[..., None]) -> Fragments:
+    def _refill_only_stage(self, step: Expr) -> None:
+        """Wait until every wave has read its last fragments, and put this step's tiles in their place."""
         self.b.sched_barrier()
-        self.pipeline.wait(self.pipeline.stages - 2)
-        self._load_directly(step + self.pipeline.stages)
-        fragments = self._read_fragments(step + 1, 0, 0, None)
-        multiply()
-        return fragments
-
-    def _refill_only_stage(self, step: Expr, multiply: Callable[..., None]) -> Fragments:
-        """Half of the last phase's products cover the stores, and half the reads that follow."""
-        has_halves = self.parts[0].width % (2 * self.n_granule) == 0
         self.pipeline.wait(0)
-        self._load_directly(step + 1)
+        assert len(self.held) == len(self.mn_starts), "a direct load needs a second stage"
         for i in self.held:
-            self._pass_on(i, step + 1)
-        if has_halves:
-            multiply(0)
-        self.b.sched_barrier(interleave=True)
-        self.pipeline.wait(0)
-        fragments = self._read_fragments(step + 1, 0, 0, None)
-        multiply(1 if has_halves else None)
-        return fragments
+            self._pass_on(i, step)

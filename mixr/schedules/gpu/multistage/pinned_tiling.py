@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from mixr.algebra import scalar
+from mixr.algebra import scalar, sizes
 from mixr.algebra.index import num_points
 from mixr.algebra.kernel_spec import Contract
-from mixr.algebra.scalar import Scalar
+from mixr.algebra.scalar import Load, Scalar
 from mixr.dialects.simt import SWIZZLE_BYTES
+from mixr.schedules.common.repair import may_need_repair
 from mixr.schedules.gpu.common.layout import EPILOGUE_N
 from mixr.schedules.gpu.common.lengths import count_typical
 from mixr.schedules.gpu.common.operands import TiledOperand
@@ -26,12 +27,15 @@ from mixr.schedules.gpu.multistage.pipeline import (
     count_vectors,
 )
 from mixr.schedules.gpu.multistage.warp_mma import WarpMma, select_warp_mma
+from mixr.support.lazy_fields import cached_property
 from mixr.targets import Gpu
 
-SPARE_REGISTERS = 24
+SPARE_REGISTERS = 28
 """A thread keeps this many for addresses in shared memory. Those in global memory are mostly scalar."""
-REGISTERS_PER_INDEXED_VECTOR = 4
-"""A vector whose place is no plain sum, as in a convolution's image, keeps this many for its index."""
+REGISTERS_PER_PADDED_VECTOR = 12
+"""A vector of a padded operand, such as a convolution's image, keeps this many for its index."""
+WORK_REGISTERS = 16
+"""An operand that is computed needs about this many more."""
 MAX_EPILOGUE_REGISTERS = 32
 """An epilogue should take only so many of a thread's results at a time."""
 MIN_SIDE_TO_HALVE = 128
@@ -54,23 +58,53 @@ class PinnedGemmTiling(MultistageGemmTiling):
         is_tall = self.warp_m * half >= MAX_EPILOGUE_REGISTERS * self.gpu.warp_size
         return half if is_tall and half % self.spec.count_combined(self.spec.n) == 0 else EPILOGUE_N
 
-    @property
+    @cached_property
+    def phase_width(self) -> int:
+        """A phase takes this many of a warp's columns: fewer than usual if registers are short."""
+        assert isinstance(self.mma, WarpMma)
+        width, granule = (
+            self.mma.choose_phase_width(self.warp_n, self.rhs),
+            self.mma.find_n_granule(self.rhs),
+        )
+        return width if self._count_registers(width) <= self.gpu.registers_per_thread else granule
+
+    @cached_property
     def registers(self) -> int:
-        mma, operands = self.mma, (self.lhs, self.rhs)
+        count = self._count_registers(self.phase_width)
+        if may_need_repair(self.spec):  # That takes a second accumulator.
+            return max(count, SPARE_REGISTERS + 2 * self.warp_m * self.warp_n // self.gpu.warp_size)
+        return count
+
+    def _count_registers(self, width: int) -> int:
+        mma = self.mma
         assert isinstance(mma, WarpMma)
-        width = mma.choose_phase_width(self.warp_n, self.rhs)
         count = SPARE_REGISTERS + self.warp_m * self.warp_n // self.gpu.warp_size
-        count += count_staging_registers(operands, self.threads, self.gpu)
         count += 2 * mma.count_fragment_registers(self.warp_m, width)
-        for operand in operands:
-            if len(operand.k_axes) > 1 or any(
-                x.predicate for x in scalar.find_loads([operand.value])
-            ):
-                count += REGISTERS_PER_INDEXED_VECTOR * count_vectors(operand, self.threads)
+        count += sum(map(self._count_load_registers, (self.lhs, self.rhs)))
         if self.scales:  # There are those of two steps, and fragments that have been packed.
             count += 2 * (self.warp_m + self.warp_n) // 16 * self.block_k // mma.k_granule
             count += mma.count_fragment_registers(self.warp_m, width) // 2
         return count + mma.sums_slices_apart * self.warp_m * width // self.gpu.warp_size
+
+    def _count_load_registers(self, operand: TiledOperand) -> int:
+        """Estimate the registers for an operand's tile on its way, for its indices and for its work."""
+        vectors, loads = count_vectors(operand, self.threads), scalar.find_loads([operand.value])
+        count, dtype = 0, operand.value.type
+        is_transposed_by_threads = operand.is_mn_major and not operand.transposed
+        if not operand.has_vector_loads:
+            count += count_staging_registers([operand], self.threads, self.gpu)
+        elif not can_load_directly(operand, self.gpu):
+            count += 4 * vectors * sum(load.type.bytes for load in loads) // dtype.bytes
+            count += WORK_REGISTERS * (not isinstance(operand.value, Load))
+        if is_transposed_by_threads:  # It has a load for each k of a vector, and reorders all.
+            vectors = max(vectors, 16 // dtype.bytes)
+            count += 16 // dtype.bytes
+        lengths = (operand.block_mn, operand.mn_axes), (operand.block_k, operand.k_axes)
+        if any(load.predicate for load in loads):
+            count += REGISTERS_PER_PADDED_VECTOR * vectors
+        elif not all(sizes.divides(tile, num_points(axes)) for tile, axes in lengths):
+            count += vectors  # Under a mask each load has an offset of its own.
+        return count
 
     @property
     def fits(self) -> bool:

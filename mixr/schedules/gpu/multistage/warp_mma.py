@@ -140,11 +140,6 @@ class WarpMma(Mma):
         """Return the axis of a fragment of B, which counts the instructions along n."""
         return RegisterAxis("e0", layout.width // self.instruction_n)
 
-    def take_half(self, layout: AccumulatorLayout, b: Value, half: int) -> Value:
-        """Return what a fragment of B, or its scales, has for one half of the layout's columns."""
-        n_axis = self._make_n_axis(layout.with_width(layout.width // 2))
-        return b.take({self._make_n_axis(layout): n_axis.expr + half * n_axis.extent})
-
     def _make_k_axis(self, k_chunk: int) -> Var:
         """Return the last axis of a fragment, which counts a thread's share of a slice."""
         return RegisterAxis("e5", max(k_chunk, self.least_k_share))
