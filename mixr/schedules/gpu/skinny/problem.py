@@ -37,7 +37,6 @@ from mixr.algebra.read_backs import place_follower
 from mixr.algebra.scalar import Apply, Input, InRange, Load, Scalar
 from mixr.dtypes import bf16, f16, f32
 from mixr.schedules.builder import ceil_div
-from mixr.schedules.gpu.common.operands import TiledOperand
 from mixr.schedules.gpu.narrow.weights import align_weights
 from mixr.schedules.gpu.packing import OperandCopy, is_packed_once, may_copy
 
@@ -195,18 +194,28 @@ def _read_product(spec: Contract, row: Var, k: Var, copies: list[OperandCopy]) -
     column = Var("column", num_points(spec.n))
     moved = spec.substitute(_move(spec, row, k) | delinearize_onto(column.expr, spec.n))
     weights = moved.rhs
-    operand = TiledOperand(weights, (column,), (k,))
     if narrow := align_weights(weights, (column,), k):
         weights, _, packed = narrow
         _require(all(copy.alloc.constant for copy in packed))
         copies += packed
     elif not isinstance(weights, Load):
         raise _Misfit
-    elif operand.is_mn_major or not operand.has_vector_loads:
+    elif not _can_stream(weights, column, k):
         _require(is_packed_once(weights) and may_copy(weights, (column, k)))
         copies.append(OperandCopy(weights, (column,), (k,)))
         weights = copies[-1].load
     return _Product(column, weights, spec.acc, [Output(store, column) for store in moved.stores])
+
+
+def _can_stream(weights: Load, column: Var, k: Var) -> bool:
+    """Tell whether each column has weights of its own, in vectors that are aligned and masked as wholes."""
+    element = Var("element", VECTOR)
+    moved = {k: Var("vector", k.extent // VECTOR).expr * VECTOR + element.expr}
+    checks = [x for x in simplify_predicate(weights.predicate, moved) if element in x.index.vars]
+    indices = weights.offset.substitute(moved), *(check.index for check in checks)
+    numbers = [*((x - element.expr).alignment for x in indices), *(x.limit for x in checks)]
+    starts = _evaluate(weights.offset, {column: np.arange(column.extent), k: 0})
+    return all(n % VECTOR == 0 for n in numbers) and len(np.unique(starts)) == column.extent
 
 
 def _build_prologue(
