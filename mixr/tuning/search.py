@@ -21,7 +21,7 @@ from mixr.reference.compare import Tolerance, measure_size
 from mixr.runtime.arrays import Array
 from mixr.runtime.program import Program, device_of, executable_of
 from mixr.schedules.common.space import PerfConfig, has_values, parse_perf_configs
-from mixr.support.errors import Error
+from mixr.support.errors import Error, note_once
 from mixr.support.progress import progress_bar
 from mixr.tuning.benchmark_pool import BenchmarkCase, BenchmarkPool
 from mixr.tuning.tunable_kernels import KernelSequence, TunableKernel
@@ -82,6 +82,15 @@ class Tuner:
                 duplicates.setdefault(kernel.key + str(kernel.pin), []).append(kernel)
         self._seen.update(map(_identify, sequence.kernels if origin else ()))
         target, device = program.target, device_of(program).name
+        if sequence.joined:
+            note_once(
+                f"{len(sequence.joined)} of {len(sequence.kernels)} kernels are not tuned:"
+                " they are products of a few rows, or join those, and their launches overlap"
+            )
+        for kernel in sequence.kernels if again else ():
+            if kernel.op in sequence.joined and kernel.op.kind == "contract":
+                for key in kernel.identity.keys:  # Its winner would keep it from joining.
+                    self.records.forget(target, key)
         assigned = list(enumerate(duplicates.values(), 1))[self.share[0] :: self.share[1]]
         unpinned = [kernel for _, (kernel, *_) in assigned if not kernel.pin]
         for kernel in unpinned:

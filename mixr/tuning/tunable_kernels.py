@@ -212,13 +212,13 @@ class KernelSequence:
         module, self.function = isolate_function(graph)
         pipelines.run(pipelines.build_fusion_passes(), module)
         pins, ops = choices.find_pins(self.function, target), self.function.body.ops
-        self.kernels = [
-            TunableKernel(x, target, pins.get(x)) for x in ops if isinstance(x, kernel.KernelOp)
-        ]
-        identities = {each.op: each.identity for each in self.kernels}
+        identities = {x: KernelIdentity.compute(x) for x in ops if isinstance(x, kernel.KernelOp)}
         runs = joining.find_runs(identities, target, pins, {})
         self.joined = {op for run in runs for op in run.ops}
         """These ops share launches that overlap, so their times alone would mislead."""
+        self.kernels = [  # The pin of a joined launch may not fit one of its ops alone.
+            TunableKernel(x, target, None if x in self.joined else pins.get(x)) for x in identities
+        ]
         if values:
             self.kernels = _place_on_ladders(self.kernels, self.function, values, tuned)
         self.results: list[Array] = []

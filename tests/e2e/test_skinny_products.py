@@ -1,15 +1,22 @@
 """A few rows' norm, products, rotation and cache writes are one launch on an NVIDIA GPU."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
-from programs import Device, check, knobs, shell
+from commands import pipe
+from programs import Device, check, knobs
 
 import mixr
-from mixr.dialects import signature
+from mixr import records, targets
+from mixr.dialects import functions, signature
+from mixr.dialects.syntax import to_attr
 from mixr.dtypes import bf16, f16, f32, i64
 from mixr.frontend import mlir
 from mixr.frontend.builder.tensors import TensorBuilder
+from mixr.runtime.program import executable_of
+from mixr.tuning.search import Tuner
+from mixr.tuning.tunable_kernels import KernelSequence
 
 HOPPER, HEAD = Device("sm_90a", simulate=True), 16
 
@@ -112,6 +119,67 @@ def test_many_rows_stay_in_registers(nvidia):
     assert knobs(program)["rows_in_registers"]
 
 
+WEIGHTS = {
+    "misaligned": lambda make: make((40, 136), f16).take_run(1, 4, 128),
+    "one row for all": lambda make: make((1, 128), f16).broadcast((40, 128)),
+    "one element for each": lambda make: make((40, 1), f16, (8, 1)).broadcast((40, 128)),
+    "padded": lambda make: pad_with_zeros(make((40, 125), f16, (128, 1)), [0, 0, 0, 3]),
+}
+
+
+def pad_with_zeros(x, pads):
+    return x.op("pad", x.builder.constant([0], f16), pads=pads)
+
+
+@pytest.mark.parametrize("kind", WEIGHTS)
+def test_weights_that_cp_async_cannot_copy_keep_their_usual_schedule(kind):
+    builder = TensorBuilder()
+    x, weights = norm(builder.argument((2, 128), f16)), WEIGHTS[kind](builder.argument)
+    check(finish(builder, [x.op("dot", weights.transpose(1, 0))]), HOPPER, kernels=2)
+
+
+def test_a_norm_with_three_reductions_leaves_room_for_them():
+    builder = TensorBuilder()
+    x = builder.argument((1, 14848), f16).to(f32)
+    scale = (x * x).reduce("mean", [1]) + x.op("abs").reduce("max", [1])
+    text = finish(builder, [project(((x - x.reduce("mean", [1])) / scale).to(f16), 32)])
+    (launch,) = Device("sm_86", simulate=True).compile(text)._plan.launches
+    assert launch.scratch_bytes <= targets.get_target("sm_86").shared_bytes_per_block
+
+
+def test_products_with_different_pins_stay_apart():
+    builder = TensorBuilder()
+    x = builder.argument((2, 128), f16)
+    results = [project(x, 32), project(x, 40)]
+    for result, ring in zip(results, (2, 3)):
+        result.value.owner.attributes["perf_config"] = to_attr(f"v1:sm_90a:contract:ring={ring}")
+    launches = HOPPER.compile(finish(builder, results))._plan.launches
+    assert ["ring=2" in launch.config for launch in launches] == [True, False]
+
+
+def test_only_a_products_winner_splits_a_run_and_tuning_again_forgets_it(tmp_path, capsys):
+    builder = TensorBuilder()
+    text = finish(builder, [project(norm(builder.argument((2, 128), f16)), 32)])
+    (graph,) = functions.entry_points(mlir.parse(text))
+    (kept := records.Records(tmp_path / "t.db")).create()
+    with records.use_file(str(tmp_path / "t.db")):
+        for kernel, launches in zip(
+            KernelSequence(graph, targets.get_target("sm_90a")).kernels, (1, 2)
+        ):
+            kept.add("sm_90a", kernel.key, "card", records.Winner(str(kernel.candidates[0]), 1, 2))
+            assert len((program := HOPPER.compile(text)).kernels) == launches
+        subject = SimpleNamespace(
+            program=program,
+            origin=None,
+            target=executable_of(program).target,
+            sizes={},
+            make_run=list,
+        )
+        assert not list(Tuner(kept, None, 1).tune(subject, [], again=True))
+        assert "2 of 2 kernels are not tuned" in capsys.readouterr().err
+        assert len(HOPPER.compile(text).kernels) == 1
+
+
 def test_only_launches_after_the_first_read_weights_early():
     program = HOPPER.compile(make_mlp(1, 264, 128, 32))
     texts = [kernel.assembly for kernel in program.kernels]
@@ -122,11 +190,10 @@ def test_only_launches_after_the_first_read_weights_early():
 
 def test_a_fault_is_found_in_its_joined_launch_and_explain_lists_its_ops(tmp_path):
     (path := tmp_path / "mlp.mlir").write_text(make_mlp(1, 264, 128, 32))
-    run = shell(f"mixr explain {path} --target sm_90a --json")
-    (entry,) = json.loads(run.stdout)["functions"]
+    (entry,) = json.loads(pipe(f"mixr explain {path} --target sm_90a --json"))["functions"]
     dots = [sum("dot" in str(op) for op in kernel["ops"]) for kernel in entry["kernels"]]
     assert dots == [2, 1, 1]
-    lowered = shell(f"mixr-opt {path} -p 'keep-reference,fuse,schedule{{target=sm_90a}}'").stdout
+    lowered = pipe(f"mixr-opt {path} -p 'keep-reference,fuse,schedule{{target=sm_90a}}'")
     head, tail = lowered.rsplit("arith.addf", 1)
     report = mixr.verify(f"{head}arith.subf{tail}", target="sm_90a", simulate=True)
     assert not report.passed and "wrong kernel is 3 of 3" in str(report)

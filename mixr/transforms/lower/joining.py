@@ -25,6 +25,7 @@ from mixr.transforms.lower import choices
 from mixr.transforms.lower.identity import KernelIdentity
 
 MAX_RUN = 10
+"""A run has at most so many kernel ops after its norm. Trying each further one joins them all again."""
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,8 @@ def find_runs(
 ) -> list[JoinedRun]:
     """Return the runs among all of a function's kernel ops, in their order.
 
-    An op that is pinned or tuned to another schedule joins none. Nor does a function's only such product,
-    since it has no launch to overlap.
+    An op that is pinned to another schedule joins none, nor does a product that is tuned to one. Nor does a
+    function's only such product, since it has no launch to overlap.
     """
     if not isinstance(target, targets.Gpu) or not target.has_cp_async:
         return []
@@ -83,7 +84,10 @@ def find_runs(
             return False
         if op in pins:
             return RING in pins[op].knobs
-        return not choices.find_winner(identities[op], winners)
+        # A norm may have a winner just because an equal one stands alone elsewhere.
+        return not (
+            isinstance(op, kernel.ContractOp) and choices.find_winner(identities[op], winners)
+        )
 
     def is_product(op: kernel.KernelOp) -> bool:
         if (code := identities[op].code) not in verdicts:
@@ -92,6 +96,8 @@ def find_runs(
 
     def can_join(start: int, end: int) -> bool:
         if start < 0 or end > len(ops) or not all(map(is_free, run := ops[start:end])):
+            return False
+        if len({str(pins[op]) for op in run if op in pins}) > 1:
             return False
         if (key := _describe([identities[op] for op in run])) not in verdicts:
             written = {buffer for op in run for buffer in _list_written(op)}
@@ -114,10 +120,13 @@ def find_runs(
         return []
     runs: list[JoinedRun] = []
     for span in spans:
-        follows_attention = isinstance(ops[span.start - 1], kernel.AttentionOp)
-        place = Place.AFTER_GAP if follows_attention else Place.LATER
-        run = ops[span.start : span.stop]
-        runs.append(_make_run(run, identities, pins, place if runs else Place.FIRST))
+        if not runs:
+            place = Place.FIRST
+        elif isinstance(ops[span.start - 1], kernel.AttentionOp):
+            place = Place.AFTER_GAP
+        else:
+            place = Place.LATER
+        runs.append(_make_run(ops[span.start : span.stop], identities, pins, place))
     return runs
 
 
@@ -152,7 +161,7 @@ def _make_run(
     products = (op for op in ops if isinstance(op, kernel.ContractOp))
     weights = (skinny.find_weight_buffers(_read_spec(op)) for op in products)
     if not all(host.is_read_only(buffer) for each in weights for buffer in each):
-        place = Place.FIRST
+        place = Place.FIRST  # An earlier launch of this call writes its weights.
     pin = next((pins[op] for op in ops if op in pins), None)
     key = _describe(own), tuple(x in needed for x in buffers), place, str(pin)
     return JoinedRun(ops, buffers, needed, pin, place, key)

@@ -53,7 +53,7 @@ from mixr.schedules.gpu.skinny.ends import (
     locate_columns,
     store_outputs,
 )
-from mixr.schedules.gpu.skinny.kernel import PAIRS, RESERVE_BYTES, RING, Place
+from mixr.schedules.gpu.skinny.kernel import PAIRS, RING, Place, count_reserved_bytes
 from mixr.schedules.gpu.skinny.problem import (
     MAX_NORMED_ELEMENTS,
     VECTOR,
@@ -182,7 +182,8 @@ class _Tiling:
         entry = sum(x.bytes for x in (encoding.scale_type, encoding.zero_type) if x)
         tables = entry * 2 * PAIRS * self.tiles * self.table_pitch
         rows = 2 * self.held_rows * self.row_pitch if self.shares_rows else 0
-        return self.k_warps * self.warp_bytes + tables + rows + RESERVE_BYTES
+        reserved = count_reserved_bytes(self.problem, self.threads)
+        return self.k_warps * self.warp_bytes + tables + rows + reserved
 
     @property
     def registers(self) -> int:

@@ -56,9 +56,15 @@ HALF = RegisterAxis("y", 2)
 ROW_PADDING = 32
 """With it, the two rows that eight lanes read at once lie in different banks."""
 MAX_HELD_REGISTERS = 128
-"""A thread may keep its terms of all the rows in so many registers, which leaves shared memory to the ring."""
+"""A thread may keep its terms of the rows in so many registers, which leaves shared memory to the ring."""
 RESERVE_BYTES = 4096
-"""A norm's all-reduces take at most this much shared memory."""
+"""At least so much shared memory is left for a norm's all-reduces, and for alignment."""
+
+
+def count_reserved_bytes(problem: SkinnyProducts, threads: int) -> int:
+    """Return the shared memory to leave for the norm. Each reduction has a slot for each thread."""
+    reductions = scalar.find_reductions(problem.prologue.roots)
+    return max(RESERVE_BYTES, threads * sum(max(4, x.type.bytes) for x in reductions))
 
 
 @dataclass(frozen=True)
@@ -95,6 +101,11 @@ class _Tiling:
         return min(self.ring, self.steps * self.tiles_per_block)
 
     @property
+    def trigger(self) -> int:
+        """The next launch may start after this step. With -1 it may after the wait, and with less at once."""
+        return self.steps * self.tiles_per_block - self.stages - self.lead - 1
+
+    @property
     def pitch(self) -> int:
         return round_up(self.problem.k.extent, SLICE) + ROW_PADDING
 
@@ -116,7 +127,7 @@ class _Tiling:
 
     @property
     def fits(self) -> bool:
-        room = self.gpu.shared_bytes_per_block - RESERVE_BYTES
+        room = self.gpu.shared_bytes_per_block - count_reserved_bytes(self.problem, self.threads)
         return self.shared_bytes <= room and (self.can_hold_rows or not self.rows_in_registers)
 
 
@@ -189,8 +200,6 @@ class _SkinnyKernel:
 
     def build(self) -> ScheduledKernel:
         t, b = self.t, self.b
-        self.trigger = t.steps * t.tiles_per_block - t.stages - t.lead - 1
-        """The next launch may start after this step."""
         if not self.is_early:
             self._wait_for_earlier_launches()
         for step in range(t.stages):
@@ -214,7 +223,7 @@ class _SkinnyKernel:
 
     def _wait_for_earlier_launches(self) -> None:
         if self.t.gpu.has_pdl:
-            holds_next = self.trigger >= -1 or not self.is_early
+            holds_next = self.t.trigger >= -1 or not self.is_early
             settled = self.problem.weight_buffers if self.is_early else ()
             self.b.grid_dependency_wait(holds_next=holds_next, settled=settled)
 
@@ -339,8 +348,8 @@ class _SkinnyKernel:
             return
         b.sync_warp()
         self._start_copy(step + t.stages)
-        if t.gpu.has_pdl and self.trigger >= 0:
-            with branch(self.b, RangeCheck(step - self.trigger, 1)):
+        if t.gpu.has_pdl and t.trigger >= 0:
+            with branch(self.b, RangeCheck(step - t.trigger, 1)):
                 b.launch_dependents()
 
     def _locate_outputs(self, section: Section, tile: Expr) -> Point:

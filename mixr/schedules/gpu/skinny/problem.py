@@ -186,6 +186,7 @@ def _is_small(spec: KernelSpec) -> bool:
 
 
 def _move(spec: Contract, row: Var, k: Var) -> dict[Var, Expr]:
+    """Return a product's m and k axes in terms of the problem's."""
     return delinearize_onto(row.expr, spec.m) | delinearize_onto(k.expr, spec.k)
 
 
@@ -265,6 +266,7 @@ def _list_followers(spec: KernelSpec) -> list[tuple[MapReduce, tuple[Var, Scalar
 
 
 def _fold_choice(value: Scalar) -> Scalar:
+    """Return the branch of a select whose condition is known, as that between twin scatters then is."""
     match value:
         case Apply(op="arith.select", operands=[InRange(predicate=checks), chosen, otherwise]):
             if any(check.never for check in checks):
@@ -313,6 +315,7 @@ def _add_follower(
 
 
 def _guard(value: Scalar, where: Predicate) -> Scalar:
+    """Return a value that loads nothing at the columns where its kernel has no point."""
     loads: dict[Scalar, Scalar] = {
         x: Load(x.type, x.buffer, x.offset, simplify_predicate([*x.predicate, *where]))
         for x in scalar.find_loads([value])
@@ -370,6 +373,7 @@ def _measure_distance(product: _Product, row: Var) -> int:
 
 
 def _build_section(products: tuple[_Product, ...], row: Var, needed: Collection[Any]) -> Section:
+    """Pair the columns, and forward each store to the loads of it, so that outputs read only the sums."""
     column, halves = products[0].column, (products[0], products[-1])
     distance = 0 if len(products) == 2 else _measure_distance(products[0], row)
     columns = Var("first_column", column.extent), Var("second_column", column.extent)
@@ -380,10 +384,11 @@ def _build_section(products: tuple[_Product, ...], row: Var, needed: Collection[
     section = Section(pairs, distance, columns, (first, second))
     tokens = np.arange(row.extent)[:, None]
     points = [{row: tokens, column: each} for each in section.locate(np.arange(pairs))]
+    # Each store so far is here with its half of the pair, and its value in terms of the sums.
     done = list[tuple[Store, int, Scalar]]()
-    """Each store so far is here with its half of the pair, and its value in terms of the sums."""
 
     def forward(load: Load, half: int) -> Scalar:
+        """Return the value of the one earlier store that a load reads in every pair."""
         is_read = _holds(load.predicate, points[half]) & (points[half][column] < column.extent)
         offsets = _evaluate(load.offset, points[half])
         for store, other, value in done:
