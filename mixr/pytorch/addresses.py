@@ -8,7 +8,7 @@ import ctypes
 from array import array
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -60,7 +60,7 @@ def _link_reader() -> tuple[Reader, object]:
     """Return the native reader, and the owner of its code."""
     from mixr.runtime.cpu.linker import Linker
 
-    guards: Any = torch._C._dynamo.guards
+    guards = cast(Any, torch._C)._dynamo.guards
     functions = {
         name: ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value
         for name in PYTHON_FUNCTIONS

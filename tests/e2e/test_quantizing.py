@@ -137,7 +137,7 @@ def test_blocks_of_zeros_and_of_tiny_weights_stay_finite():
     np.testing.assert_allclose(nibbles * scales.astype(np.float32), rows, atol=1e-11)
 
 
-def test_mlir_quantizes_weights_that_are_inputs_and_leaves_attention():
+def test_mlir_quantizes_weights_that_are_inputs():
     text = """
     func.func @f(%x: !migraphx.shaped<32x64xf32, 64x1>, %w: !migraphx.shaped<64x32xf32, 32x1>)
         -> !migraphx.shaped<32x32xf32, 32x1> {
@@ -149,6 +149,14 @@ def test_mlir_quantizes_weights_that_are_inputs_and_leaves_attention():
     program = mixr.compile(text, "cpu", precision="int8", calibration=[(x, w)])
     assert widths(program) == ["int8", "f32"]
     assert 1e-3 < relative_error(program(x, w)[0], x @ w @ (x @ w)) < 0.03
+
+
+def test_attention_is_no_layer():
+    net = Net()
+    q, k, v = (net.input(name, [2, 16, 16]) for name in "qkv")
+    model = net.model(net.MatMul(net.Softmax(net.MatMul(q, k), axis=-1), v))
+    program = mixr.compile(model, "cpu", precision="fp8", calibration=normal_inputs(model))
+    assert [x.reason for x in program.quantization.layers] == ["it multiplies by no weights"] * 2
 
 
 @pytest.mark.slow

@@ -593,3 +593,12 @@ def test_an_update_in_place_counts_as_a_write():
     x, y = torch.zeros(8), torch.ones(8)
     versions = [(compiled(x, y), x._version)[1] for _ in range(3)]
     assert versions[0] < versions[1] < versions[2] and y._version == 0 and x.tolist() == [3] * 8
+
+
+@pytest.mark.slow
+def test_frozen_weights_take_four_bits():
+    module, x, options = nn.Linear(64, 32, bias=False), torch.randn(8, 64), {"precision": "int4"}
+    with pytest.raises(Exception, match="needs the option 'freeze'"):
+        torch.compile(module, backend="mixr", options=options)(x)
+    y = torch.compile(module, backend="mixr", options=options | {"freeze": True, "strict": True})(x)
+    assert 0.01 < (y - module(x)).norm() / module(x).norm() < 0.15

@@ -20,8 +20,8 @@ def compile_whole(function, dynamic=None, **options):
     return torch.compile(function, backend="mixr", fullgraph=True, dynamic=dynamic, options=options)
 
 
-@pytest.mark.quick(1)
-@pytest.mark.few(2)
+@pytest.mark.slow
+@pytest.mark.few(1)
 @pytest.mark.parametrize("name", MODULES)
 def test_a_module_is_a_loop_for_all_lengths(name, programs):  # noqa: F811
     module = MODULES[name]().eval()
@@ -41,6 +41,17 @@ def test_a_state_is_updated_and_frozen_weights_work():
         return y + 1
 
     assert_like_eager(compile_whole(step, freeze=True), step, torch.randn(9, 6), torch.randn(1, 5))
+
+
+@pytest.mark.slow
+def test_a_packed_sequence_and_autocast_run_in_pytorch():
+    module, x = nn.LSTM(6, 5).eval(), torch.randn(4, 2, 6)
+    compiled = torch.compile(module, backend="mixr")
+    packed = nn.utils.rnn.pack_padded_sequence(x, [4, 2])
+    torch.testing.assert_close(compiled(packed)[1], module(packed)[1])
+    module = nn.GRU(6, 5).eval()
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(torch.compile(module, backend="mixr")(x), module(x))
 
 
 def test_gradients_and_other_back_ends_are_left_to_pytorch():

@@ -107,13 +107,9 @@ def _is_attention(op: mx.ContractionOp) -> bool:
                     seen |= new
         return False
 
-    # A layer's weights serve all batch entries, and each of an attention's has its own keys.
-    is_batched = any(n != 1 for n in shaped(_skip_broadcasts(op.rhs)).shape[:-2])
-    return (
-        isinstance(op, mx.DotOp)
-        and (is_batched or shaped(op.rhs).rank > 2)
-        and (reaches_softmax(op.result, True) or reaches_softmax(op.lhs, False))
-    )
+    # A classifier's softmax follows a plain matrix of weights.
+    has_heads = isinstance(op, mx.DotOp) and shaped(op.rhs).rank > 2
+    return has_heads and (reaches_softmax(op.result, True) or reaches_softmax(op.lhs, False))
 
 
 def _skip_broadcasts(matrices: SSAValue) -> SSAValue:

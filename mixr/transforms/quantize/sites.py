@@ -85,7 +85,7 @@ class Chains:
             site.is_exclusive = site.others == others
         for site in [x for x in sites.values() if x.is_exclusive]:
             for value, role in self._list_sources(site.value):
-                if value not in sites and (maker := self.makers.get(value)) in keys:
+                if value not in sites and (maker := self.makers.get(value)) and maker in keys:
                     sites[value] = Site(value, [(keys[maker], role)], _list_users(value))
         return sites
 
