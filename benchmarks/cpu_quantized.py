@@ -3,8 +3,9 @@
 The QDQ models come from onnxruntime's own quantizer. Each side has one thread, they take turns, and
 the figure is the median CPU time of a call, so other work on the machine disturbs it little.
 
-Results are first compared with onnxruntime's for the graph as it is written, with no rewrites. Its
-fast kernels are less exact: without VNNI, they add pairs of products in 16 bits, which saturate.
+Without VNNI, onnxruntime by default adds pairs of products in 16 bits, which saturate. So it is also
+timed with `session.x64quantprecision`, which makes its sums exact, as mixr's are. An error is the
+relative RMS difference from onnxruntime's result for the graph as it is written, with no rewrites.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnxruntime
-from cpu import ours, theirs
+from cpu import ours
 from cpu_problems import (
     Made,
     Problem,
@@ -37,8 +38,19 @@ from onnxruntime import quantization
 
 TURN = 0.03
 """A turn takes so many seconds of CPU time, or one call."""
-EXACT_BOUND, QDQ_BOUND = 1e-5, 3e-2
-"""These bound the relative RMS difference. A sum near a tie may round to the next level of 8 bits."""
+FLOAT_BOUND, QDQ_BOUND, DRIFT_FACTOR = 1e-5, 1e-3, 1.5
+"""A sum near a tie may round to the next level, and a deep model amplifies that. So a QDQ model may also
+have a multiple of the error of onnxruntime's exact sums."""
+MOBILENET_STAGES = (
+    (1, 16, 1, 1),
+    (6, 24, 2, 2),
+    (6, 32, 3, 2),
+    (6, 64, 4, 2),
+    (6, 96, 3, 1),
+    (6, 160, 3, 2),
+    (6, 320, 1, 1),
+)
+"""A stage has a factor of expansion, its channels, its count of blocks, and its first stride."""
 
 
 class OneBatch(quantization.CalibrationDataReader):
@@ -72,6 +84,36 @@ def pointwise(inputs: int, outputs: int, side: int) -> Made:
     w = normal(outputs, inputs, 1, 1, scale=inputs**-0.5)
     body = "c = Conv(x, w, bias)\ny = Relu(c)"
     return graph(body, {"x": normal(1, inputs, side, side)}, w=w, bias=normal(outputs))
+
+
+def mobilenet_v2(side: int) -> Made:
+    """This is the network up to its last feature map, with random weights."""
+    lines, weights = list[str](), dict[str, Any]()
+
+    def convolve(
+        x: str, inputs: int, outputs: int, taps: int = 1, stride: int = 1, groups: int = 1
+    ) -> str:
+        i, depth = len(lines), inputs // groups
+        weights[f"w{i}"] = normal(outputs, depth, taps, taps, scale=(1.5 / depth) ** 0.5 / taps)
+        weights[f"b{i}"] = normal(outputs, scale=0.1)
+        settings = f"strides = {[stride] * 2}, pads = {[taps // 2] * 4}, group = {groups}"
+        lines.append(f"t{i} = Conv<{settings}>({x}, w{i}, b{i})")
+        return f"t{i}"
+
+    def apply(call: str) -> str:
+        lines.append(f"t{len(lines)} = {call}")
+        return f"t{len(lines) - 1}"
+
+    x, width = apply(f"Clip({convolve('x', 3, 32, 3, 2)}, zero, six)"), 32
+    for factor, outputs, count, first_stride in MOBILENET_STAGES:
+        for stride in first_stride, *[1] * (count - 1):
+            wide = factor * width
+            y = apply(f"Clip({convolve(x, width, wide)}, zero, six)") if factor > 1 else x
+            y = apply(f"Clip({convolve(y, wide, wide, 3, stride, wide)}, zero, six)")
+            y = convolve(y, wide, outputs)
+            x, width = apply(f"Add({x}, {y})") if width == outputs else y, outputs
+    lines.append(f"y = Clip({convolve(x, width, 1280)}, zero, six)")
+    return graph("\n".join(lines), {"x": normal(1, 3, side, side)}, **weights, zero=0, six=6)
 
 
 def matmul_n_bits(bits: int, block: int, has_zeros: bool, m: int, k: int, n: int) -> Made:
@@ -127,6 +169,7 @@ PROBLEMS = [
     *list_rows("QDQ 1x1 convolution", partial(quantize, pointwise), (64, 256, 56), (1024, 256, 14)),
     *list_rows("QDQ inverted residual", partial(quantize, inverted_residual, 3), (32, 28, 28)),
     *list_rows("QDQ ResNet-50", partial(quantize, resnet50), (224,)),
+    *list_rows("QDQ MobileNetV2", partial(quantize, mobilenet_v2), (224,)),
 ]
 
 
@@ -142,24 +185,33 @@ def race(calls: Sequence[Callable[[], Any]], turns: int) -> list[float]:
     return list(map(statistics.median, samples))
 
 
-def run_as_written(made: Made) -> list[Any]:
+def start_peer(made: Made, rewrites: bool = True, exact: bool = False) -> Callable[[], Any]:
     (model, inputs), options = made, onnxruntime.SessionOptions()
     assert isinstance(model, onnx.ModelProto)
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return list(onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, inputs))
+    options.intra_op_num_threads = 1
+    options.add_session_config_entry("session.x64quantprecision", str(int(exact)))
+    if not rewrites:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return partial(
+        onnxruntime.InferenceSession(model.SerializeToString(), options).run, None, inputs
+    )
 
 
 def print_row(problem: Problem, turns: int) -> None:
-    made = problem.make()
-    calls, expected = (ours(made, 1), theirs(made, 1)), run_as_written(made)
-    error = relative_error(list(calls[0]().values()), expected)
-    if not error < (QDQ_BOUND if "QDQ" in problem.name else EXACT_BOUND):
+    made, is_qdq = problem.make(), problem.name.startswith("QDQ")
+    call, peers = (
+        ours(made, 1),
+        [start_peer(made, exact=exact) for exact in [False, True][: 1 + is_qdq]],
+    )
+    expected = start_peer(made, rewrites=False)()
+    error = relative_error(list(call().values()), expected)
+    peer_errors = [relative_error(peer(), expected) for peer in peers]
+    if not error < (QDQ_BOUND + DRIFT_FACTOR * peer_errors[-1] if is_qdq else FLOAT_BOUND):
         sys.exit(f"{problem.name}: the results differ by {error:.1e}")
-    mine, peer = race(calls, turns)
-    times = f"{1e3 * mine:.3f} | {1e3 * peer:.3f} | {peer / mine:.2f}"
-    errors = f"{error:.0e} | {relative_error(calls[1](), expected):.0e}"
-    print(f"| {problem.name} | {times} | {errors} |", flush=True)
+    mine, peer, *exact = race([call, *peers], turns)
+    ratios = f"{peer / mine:.2f} | {f'{exact[0] / mine:.2f}' if exact else ''}"
+    times, errors = f"{1e3 * mine:.3f} | {1e3 * peer:.3f}", f"{error:.0e} | {peer_errors[0]:.0e}"
+    print(f"| {problem.name} | {times} | {ratios} | {errors} |", flush=True)
 
 
 def main() -> None:
@@ -171,8 +223,8 @@ def main() -> None:
     given = parser.parse_args()
     onnxruntime.set_default_logger_severity(3)
     print(f"onnxruntime {onnxruntime.__version__}, one thread\n")
-    print("| Work | mixr, ms | onnxruntime, ms | Ratio | mixr's error | onnxruntime's |")
-    print("|---|--:|--:|--:|--:|--:|")
+    print("| Work | mixr, ms | onnxruntime, ms | Ratio | To its exact sums | Error | Its error |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
     for problem in PROBLEMS:
         if any(word in problem.name for word in given.words or [""]):
             print_row(problem, given.turns)

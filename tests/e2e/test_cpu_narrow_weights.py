@@ -72,7 +72,7 @@ def parse_with_weights(text, seed=0):
     return module, function, inputs
 
 
-@pytest.mark.few(6)
+@pytest.mark.few(4)
 @pytest.mark.quick(2)
 @pytest.mark.seeds(10, 100)
 @pytest.mark.parametrize("problem", [narrow_product, narrow_convolution])
@@ -95,6 +95,7 @@ def count_packed_bytes(text):
     return sum(packing.bytes for packing in list_packings(plan))
 
 
+@pytest.mark.few(3)
 @pytest.mark.quick(2)
 @pytest.mark.parametrize("rows", [1, 100])
 @pytest.mark.parametrize("kind", ["int4", "int8", "integer"])
@@ -138,8 +139,8 @@ def draw_activations(kind, shape, random):
     return x.reshape(shape)
 
 
-@pytest.mark.few(4)
-@pytest.mark.quick(2)
+@pytest.mark.few(3)
+@pytest.mark.quick(1)
 @pytest.mark.parametrize("target", ["avx2", "avx512", "avx512vnni", "neondot"])
 @pytest.mark.parametrize("kind", ["low", "middle", "high", "uniform"])
 @pytest.mark.parametrize("sizes", [(1, 1030, 70), (23, 2500, 67), (7, 70, 12, 3), (9, 130, 24, 2)])
@@ -161,7 +162,7 @@ def test_products_of_bytes_never_saturate(sizes, kind, target):
         check(text, Device(target, simulate=True), inputs=inputs)
 
 
-@pytest.mark.quick(1)
+@pytest.mark.few(1)
 @pytest.mark.parametrize("target, register", [("avx2", "ymm"), ("avx512", "zmm")])
 def test_constant_bytes_are_multiplied_as_bytes_without_vnni(target, register):
     module, *_ = parse_with_weights(product("i8"))
@@ -169,8 +170,7 @@ def test_constant_bytes_are_multiplied_as_bytes_without_vnni(target, register):
     assert len(re.findall(rf"vpmaddubsw.*%{register}", listing)) > 12
 
 
-@pytest.mark.few(3)
-@pytest.mark.quick(1)
+@pytest.mark.few(1)
 @pytest.mark.parametrize("target", ["avx2", "avx512"])
 @pytest.mark.parametrize("is_extreme", [False, True])
 @pytest.mark.parametrize(
