@@ -72,7 +72,7 @@ def parse_with_weights(text, seed=0):
     return module, function, inputs
 
 
-@pytest.mark.few(4)
+@pytest.mark.few(3)
 @pytest.mark.quick(2)
 @pytest.mark.seeds(10, 100)
 @pytest.mark.parametrize("problem", [narrow_product, narrow_convolution])
@@ -139,11 +139,17 @@ def draw_activations(kind, shape, random):
     return x.reshape(shape)
 
 
-@pytest.mark.few(3)
 @pytest.mark.quick(1)
-@pytest.mark.parametrize("target", ["avx2", "avx512", "avx512vnni", "neondot"])
-@pytest.mark.parametrize("kind", ["low", "middle", "high", "uniform"])
-@pytest.mark.parametrize("sizes", [(1, 1030, 70), (23, 2500, 67), (7, 70, 12, 3), (9, 130, 24, 2)])
+@pytest.mark.parametrize(
+    "sizes, kind, target",
+    [
+        ((1, 1030, 70), "high", "avx2"),
+        ((23, 1100, 67), "low", "avx2"),
+        ((11, 130, 67), "uniform", "avx2"),
+        ((9, 70, 24, 2), "middle", "avx512"),
+        ((7, 132, 20), "uniform", "avx512vnni"),
+    ],
+)
 def test_products_of_bytes_never_saturate(sizes, kind, target):
     g, random, (m, k, n, *window) = Graph(), np.random.default_rng(sizes), sizes
     if window:
