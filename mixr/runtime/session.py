@@ -125,6 +125,12 @@ class Session:
         with self._begin_call(shapes) as (device, step, values):
             assert isinstance(device, GpuMemory)
             read = {i: (numbered[i], step._arguments[i]) for i in on_card}
+            for i, shape in on_card.items():
+                if shape != step._arguments[i].shape:
+                    raise Error(
+                        f"input '{self._fed[i].name}' has an axis that grows with the cache,"
+                        " so it must be a host array"
+                    )
             results = enumerate(self._steps.results)
             written = {
                 j: (outputs[x.name], step._results[j]) for j, x in results if x.name in outputs

@@ -439,6 +439,17 @@ def test_a_session_launches_on_device_tensors_and_never_waits(cuda):
         session.launch({"x": x}, {total: y})
 
 
+def test_a_session_takes_an_input_that_grows_only_from_the_host(cuda):
+    net = Net()
+    rows = net.Concat(net.input("log", [1, "past", 64]), net.input("x", [1, "s", 64]), axis=1)
+    total = net.ReduceSum(net.Mul(rows, net.input("mask", [1, "past + s", 64])), [1])
+    session = mixr.compile(net.model(total, rows)).session(capacity=4, pairs={"log": rows})
+    x, mask, y = allocate_tensors(cuda, [TensorSpec("", f32, (1, 1, 64), (64, 64, 1), 64)] * 3)
+    with pytest.raises(mixr.Error, match="'mask' has an axis that grows with the cache"):
+        session.launch({"x": x, "mask": mask}, {total: y})
+    session.launch({"x": x, "mask": np.ones((1, 1, 64), "f4")}, {total: y})
+
+
 def test_weights_that_are_only_packed_leave_the_card(cuda):
     net = Net()
     x = net.input("x", (64, 64), np.float16)

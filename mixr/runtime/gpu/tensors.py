@@ -74,9 +74,10 @@ def find_ordinal(tensors: Sequence[Any], target: Target) -> int | None:
 
 def read_device_shape(given: Any) -> tuple[int, ...] | None:
     """Return the shape of a tensor that tells it only by DLPack or the array interface, or else None."""
-    with suppress(AttributeError, BufferError, LookupError, RuntimeError, TypeError):
-        if hasattr(given, "__cuda_array_interface__"):
-            return tuple(map(operator.index, given.__cuda_array_interface__["shape"]))
+    refusals = AttributeError, BufferError, LookupError, RuntimeError, TypeError
+    with suppress(*refusals):  # PyTorch has no interface for a tensor of 8-bit floats.
+        return tuple(map(operator.index, given.__cuda_array_interface__["shape"]))
+    with suppress(*refusals):
         if given.__dlpack_device__()[0] != HOST:
             capsule = dlpack.export(given, stream=-1)  # This asks for no synchronisation.
             tensor = DLTensor.of(capsule)
