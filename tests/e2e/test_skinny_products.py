@@ -147,6 +147,16 @@ def test_a_norm_with_three_reductions_leaves_room_for_them():
     assert launch.scratch_bytes <= targets.get_target("sm_86").shared_bytes_per_block
 
 
+def test_a_run_ends_before_its_launch_has_too_many_parameters():
+    builder = TensorBuilder()
+    x = builder.argument((1, 128), f16)
+    results = [
+        sum((builder.argument((1, 32), f16) for _ in range(35)), project(x, 32)) for _ in "abc"
+    ]
+    launches = HOPPER.compile(finish(builder, results))._plan.launches
+    assert [launch.joins for launch in launches] == [1, 0]
+
+
 def test_products_with_different_pins_stay_apart():
     builder = TensorBuilder()
     x = builder.argument((2, 128), f16)

@@ -12,7 +12,7 @@ from functools import cache
 from xdsl.ir import SSAValue
 
 from mixr import targets
-from mixr.algebra.kernel_spec import KernelSpec
+from mixr.algebra.kernel_spec import MAX_BUFFERS, KernelSpec
 from mixr.algebra.scalar import Load
 from mixr.dialects import host, kernel
 from mixr.dialects.kernel import spec as kernel_spec
@@ -97,7 +97,8 @@ def find_runs(
     def can_join(start: int, end: int) -> bool:
         if start < 0 or end > len(ops) or not all(map(is_free, run := ops[start:end])):
             return False
-        if len({str(pins[op]) for op in run if op in pins}) > 1:
+        buffers = {buffer for op in run for buffer in identities[op].buffers}
+        if len(buffers) > MAX_BUFFERS or len({str(pins[op]) for op in run if op in pins}) > 1:
             return False
         if (key := _describe([identities[op] for op in run])) not in verdicts:
             written = {buffer for op in run for buffer in _list_written(op)}

@@ -341,8 +341,8 @@ class _SkinnyKernel:
         )
         for acc, rows in zip(accs, self._load_terms(step)):
             for i in range(half.extent):
-                pair = (x.take({half: ZERO + i}) for x in (weights, rows))
-                acc.value = mma.multiply(*pair, acc.value)
+                lhs, rhs = (x.take({half: ZERO + i}) for x in (weights, rows))
+                acc.value = mma.multiply(lhs, rhs, acc.value)
         if t.stages == t.steps * t.tiles_per_block:
             b.async_copy_commit()
             return
