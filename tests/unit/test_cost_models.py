@@ -22,7 +22,11 @@ from mixr import targets
 from mixr.schedules.common.space import CycleEstimate
 from mixr.schedules.gpu.hopper.attention_cost import HopperAttentionCosts
 from mixr.schedules.gpu.hopper.gemm_cost import HopperGemmCosts
-from mixr.schedules.gpu.multistage.costs import MultistageAttentionCosts, MultistageGemmCosts
+from mixr.schedules.gpu.multistage.costs import (
+    MultistageAttentionCosts,
+    MultistageGemmCosts,
+    PinnedGemmCosts,
+)
 from mixr.targets import costs
 from mixr.tuning.tunable_kernels import KernelSequence
 
@@ -158,8 +162,8 @@ def test_known_coefficients_are_recovered(model, kinds, changed):
 
 
 def test_the_script_writes_a_chips_file_only_when_asked(folder, tmp_path, capsys):
-    stored, rng = costs.load_costs(MultistageGemmCosts, "gfx942"), np.random.default_rng(0)
-    truth = replace(stored, shared_read_per_line=1, direct_store=1)
+    stored, rng = costs.load_costs(PinnedGemmCosts, "gfx942"), np.random.default_rng(0)
+    truth = replace(stored, shared_read_per_line=2, direct_store=1)
     writer = TimingsWriter(tmp_path / "t.tsv", "gfx942", "a model")
     for name in seeded(8, "gemm"):
         for candidate, sample in make_samples(name, "gfx942", truth, rng, noise=0):
@@ -171,14 +175,11 @@ def test_the_script_writes_a_chips_file_only_when_asked(folder, tmp_path, capsys
     assert "1 rows that failed, and 1 that no model ranks" in capsys.readouterr().out
     with pytest.raises(mixr.Error, match="too few timings to fit multistage_attention"):
         fit_costs.main([str(writer.path), "--model", "multistage_attention"])
-    assert (
-        fit_costs.main([str(writer.path), "--write", "--model=multistage_gemm", "--prior=1e-4"])
-        == 0
-    )
+    assert fit_costs.main([str(writer.path), "--write", "--model=pinned_gemm", "--prior=1e-4"]) == 0
 
-    written = costs.load_costs(MultistageGemmCosts, "gfx942")
+    written = costs.load_costs(PinnedGemmCosts, "gfx942")
     assert asdict(written) == pytest.approx(asdict(truth), rel=0.05)
-    assert costs.load_costs(MultistageGemmCosts, "gfx90a") == stored
+    assert costs.load_costs(PinnedGemmCosts, "gfx90a") == stored
     (entry,) = json.loads((folder / "gfx942.json").read_text())["models"].values()
     assert "8 problems on a model, in t.tsv" in entry["source"]
 
