@@ -23,6 +23,7 @@ from mixr.verification.checks import run_checks
 from mixr.verification.compiled_subjects import open_program
 from mixr.verification.cross_check import ONNXRUNTIME
 from mixr.verification.findings import Findings
+from mixr.verification.outcomes import FAIL
 from mixr.verification.size_requests import SizeRequest
 from mixr.verification.size_sweep import check_sizes
 from mixr.verification.staged_checks import StagedFindings, check_whole
@@ -157,6 +158,9 @@ def verify(
     if own:
         flat = [(arrays.to_flat(x, tensor), tensor) for x, tensor in zip(values, subject.arguments)]
         results = own.call(flat, driver_of(subject.program).results)
+        stray_writes, findings.notes = own.take_remarks()
+        entry = {"name": "its memory", "peer": "what it was given", "verdict": FAIL}
+        findings.comparisons += (entry | {"summary": text} for text in stray_writes)
     targets = [name for name in others if name != ONNXRUNTIME]
     for stage in subject.list_stages(trace_stages(program, values) if given else None):
         findings.stages[stage.name] = _check(

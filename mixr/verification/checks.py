@@ -27,7 +27,11 @@ from mixr.verification.findings import (
     has_images,
     make_op_entry,
 )
-from mixr.verification.foreign_results import ForeignResults, numerics_of_others
+from mixr.verification.foreign_results import (
+    ForeignResults,
+    list_missing_results,
+    numerics_of_others,
+)
 from mixr.verification.outcomes import INCONCLUSIVE
 from mixr.verification.reference_run import ReferenceRun, numerics_of
 from mixr.verification.sources import check_sources
@@ -70,7 +74,8 @@ def run_checks(
     is_in_doubt = len(plan_of(program).launch_groups) > 1 and _may_hide_a_fault(first_check)
     if kernel and foreign:
         findings.order = None if first_check.is_within_bounds else foreign.find_matching_order()
-        findings.notes += (f"your kernel wrote to {x}" for x in sorted(kernel.changed_inputs))
+        findings.stray_writes, remarks = kernel.take_remarks()
+        findings.notes += remarks
     elif is_in_doubt or not findings.program_check.is_within_bounds:
         _find_wrong_kernel(findings)
     if findings.program_check.is_within_bounds and not findings.precision_overflows:
@@ -233,6 +238,7 @@ def _find_wrong_kernel(findings: Findings) -> None:
 
 def _check_expected(findings: Findings, run: ReferenceRun, given: Mapping[str, Array]) -> None:
     """Judge a user's own results. If they fail, look for an order of arguments that explains them."""
+    findings.notes += list_missing_results(findings.subject.program.output_names, given)
     results = ForeignResults(findings.subject, run, given, "your results", "the expected {}")
     findings.expected = results.check()
     if not findings.expected.is_within_bounds:

@@ -144,6 +144,8 @@ class Findings:
     loss: PrecisionLoss | None = None
     sizes: SizeFindings | None = None
     """A program with open axes is checked at several sizes, and these findings are the worst."""
+    stray_writes: list[str] = field(default_factory=list)
+    """Each sentence tells of memory that a user's kernel should have left alone."""
 
     @property
     def verdict(self) -> str:
@@ -151,6 +153,7 @@ class Findings:
         if (
             self.precision_overflows
             or self.wrong_kernel
+            or self.stray_writes
             or not all(each.passed for each in sources)
         ):
             return FAIL
@@ -167,7 +170,10 @@ class Findings:
         def make_entry(check: ResultCheck) -> dict[str, Any]:
             return {"name": check.producer, "passed": check.passed, "outputs": check.make_entries()}
 
-        expected = None
+        expected, of_kernel = (
+            None,
+            {"matching_order": self.order, "stray_writes": self.stray_writes},
+        )
         if self.expected:
             expected = make_entry(self.expected) | {"matching_order": self.order}
         return {
@@ -179,7 +185,7 @@ class Findings:
             "first_wrong_kernel": self._make_kernel_entry(),
             "first_overflow": self.overflow,
             "expected": expected,
-            **({"matching_order": self.order} if self.program_check.producer else {}),
+            **(of_kernel if self.program_check.producer else {}),
             "against": list(map(make_entry, self.cross_checks)),
             "importer": self.importer.as_dict() if self.importer else None,
             "precision_loss": self.loss.as_dict() if self.loss else None,
@@ -247,6 +253,7 @@ class Findings:
         if not (self.precision_overflows and self.program_check.is_within_bounds):
             yield from self.program_check.format_lines()
         yield from self._format_coverage()
+        yield from (f"FAIL {text}" for text in self.stray_writes)
         yield from self._format_wrong_kernel()
         yield from self._format_overflow()
         if self.expected:

@@ -1,6 +1,6 @@
 """Judge results that mixr did not compute: those that a user gives, or that a user's kernel returns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,14 +26,23 @@ def numerics_of_others(subject: ProgramUnderTest) -> TargetNumerics:
 
 def restore_shape(array: Array, tensor: TensorSpec, label: str) -> Array:
     """Return a user's array in a tensor's shape. A flat one is its buffer, in the order of memory."""
-    if array.shape == tensor.shape and array.dtype.kind in "fiubV":
+    is_numeric = np.can_cast(array.dtype, np.float64, "same_kind")
+    if array.shape == tensor.shape and is_numeric:
         return np.asarray(array)
-    if array.shape == (tensor.size,) and array.dtype.kind in "fiubV":
+    if array.shape == (tensor.size,) and is_numeric:
         return arrays.view(np.ascontiguousarray(array), tensor)
     wanted = arrays.describe(tensor.shape, tensor.dtype.numpy)
     if array.ndim == 1:
         wanted += f", or its flat buffer of {tensor.size} elements"
     raise Error(f"{label} must be {wanted}, but is {arrays.describe(array.shape, array.dtype)}")
+
+
+def list_missing_results(names: Sequence[str], given: Mapping[str, Array]) -> list[str]:
+    """Return a note on the results that a user did not give. With none given, nothing would be checked."""
+    if names and not given:
+        raise Error(f"your own results hold no array; give one or more of {', '.join(names)}")
+    missing = ", ".join(name for name in names if name not in given)
+    return [f"your own results lack {missing}, so only the others were checked"] if missing else []
 
 
 class ForeignResults:

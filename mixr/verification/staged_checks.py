@@ -20,6 +20,7 @@ from mixr.runtime.arrays import Array, describe
 from mixr.support.errors import Error
 from mixr.verification.cross_check import ONNXRUNTIME, run_in_onnxruntime
 from mixr.verification.findings import Findings, ResultCheck
+from mixr.verification.foreign_results import list_missing_results
 from mixr.verification.importer_findings import EVALUATOR
 from mixr.verification.outcomes import FAIL, INCONCLUSIVE, PASS, find_worst
 from mixr.verification.staged_subject import StagedSubject
@@ -105,6 +106,7 @@ def check_whole(
     rough = Tolerance(rms=NARROW_RMS if is_narrow else WIDE_RMS, atol=math.inf, rtol=math.inf)
     bound = tolerances.tolerance_for(subject.target.name) or rough
     if expected is not None:
+        findings.notes += list_missing_results([*ours], expected)
         findings.comparisons += _compare(ours, expected, "your results", bound)
     if model is None and subject.model:
         from mixr.verification.eager_check import EAGER, evaluate_in_f64  # It needs PyTorch.

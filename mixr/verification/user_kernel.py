@@ -15,6 +15,9 @@ from mixr.runtime.plan import TensorSpec
 from mixr.support.errors import Error
 
 POSITIONAL = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+GUARD = np.full(4096, 0xFF, np.uint8)
+"""These bytes follow each buffer. A kernel that reads them gets NaN or -1, and must not write them."""
+MAX_POISONED_BUFFERS, MAX_POISONED_BYTES = 16, 1 << 26
 
 
 class UserKernel:
@@ -27,8 +30,9 @@ class UserKernel:
         self._function, self._parameters = function, _list_parameters(function)
         device = self._guess_device() if device is None else device
         self._device = None if device is None else _open_device(device)
-        self.changed_inputs = set[str]()
-        """Some call wrote to each of these inputs, though no result overwrites it."""
+        self.stray_writes = list[str]()
+        """Each sentence tells of memory that a call changed, and should have left alone."""
+        self.notes = list[str]()
 
     def _guess_device(self) -> Any:
         """Return the device of a function that plainly takes tensors."""
@@ -68,32 +72,66 @@ class UserKernel:
                 for blank, x in zip(make_blanks(), results)
             ]
         copies = [self._copy(flat, tensor) for flat, tensor in (*arguments, *buffers)]
+        if not takes_results:
+            self._poison_free_memory(results)
         returned = self._invoke([shaped for _, shaped in copies])
 
-        overwritten = {tensor.overwrites for tensor in results}
-        for i, ((flat, tensor), (copy, _)) in enumerate(zip(arguments, copies)):
-            if i not in overwritten and _fetch(copy, "an input").tobytes() != flat.tobytes():
-                self.changed_inputs.add(tensor.name)
         if takes_results:
             returned = [shaped for _, shaped in copies[len(arguments) :]]
         named = _name_results(returned, [tensor.name for tensor in results])
-        return {name: _fetch(x, f"the kernel's {name}") for name, x in named.items()}
+        named = {name: _fetch(x, f"the kernel's {name}") for name, x in named.items()}
+        writable = {x.overwrites for x in results} | {*range(len(arguments), len(copies))}
+        for i, ((flat, tensor), (memory, _)) in enumerate(zip((*arguments, *buffers), copies)):
+            after = _fetch(memory, tensor.name)
+            if after[flat.nbytes :].tobytes() != GUARD.tobytes():
+                self.stray_writes.append(f"your kernel wrote past the end of {tensor.name}")
+            if i not in writable and after[: flat.nbytes].tobytes() != flat.tobytes():
+                self._record_changed_input(after[: flat.nbytes], tensor, named)
+        return named
+
+    def _record_changed_input(
+        self, memory: Array, tensor: TensorSpec, results: Mapping[str, Array]
+    ) -> None:
+        """A kernel that works in place returns the input that it changed. Any other has ruined it."""
+        contents = memory.tobytes(), arrays.view(memory.view(tensor.dtype.numpy), tensor).tobytes()
+        if name := next((name for name, x in results.items() if x.tobytes() in contents), None):
+            self.notes.append(f"your kernel computes {name} in the place of {tensor.name}")
+        else:
+            self.stray_writes.append(f"your kernel changed its input {tensor.name}")
+
+    def _poison_free_memory(self, results: Sequence[TensorSpec]) -> None:
+        """Fill and free the memory that an allocator would next give for the results.
+
+        It may hold right results from before, which would pass for the elements that a kernel skips.
+        """
+        held = list[Any]()
+        for size in {x.size * x.dtype.bytes for x in results if isinstance(x.size, int) and x.size}:
+            for _ in range(min(MAX_POISONED_BUFFERS, MAX_POISONED_BYTES // size + 1)):
+                held.append(np.full(size, GUARD[0]))
+                if self._device is not None:
+                    import torch
+
+                    held.append(torch.full((size,), -1, dtype=torch.int8, device=self._device))
 
     def _copy(self, flat: Array, tensor: TensorSpec) -> tuple[Any, Any]:
-        """Return a copy of a buffer for the kernel, and that copy in its shape and strides."""
-        flat = flat.view(tensor.dtype.numpy).copy()
+        """Copy a buffer for the kernel. Return its bytes and their guard, and its shaped view."""
+        memory = np.concatenate([np.ascontiguousarray(flat).view(np.uint8), GUARD])
         if self._device is None:
-            return flat, arrays.view(flat, tensor)
+            return memory, arrays.view(memory[: flat.nbytes].view(tensor.dtype.numpy), tensor)
         import torch
 
-        if not isinstance(dtype := getattr(torch, flat.dtype.name, None), torch.dtype):
+        if not isinstance(dtype := getattr(torch, tensor.dtype.numpy.name, None), torch.dtype):
             raise Error(
                 f"{tensor.name} is {tensor.dtype}, which PyTorch lacks; take NumPy's arrays"
             )
-        copy = torch.empty(flat.size, dtype=dtype, device=self._device)
-        if flat.size:
-            copy.view(torch.uint8).copy_(torch.from_numpy(flat.view(np.uint8)))
-        return copy, copy.as_strided(tensor.shape, tensor.strides)
+        copy = torch.from_numpy(memory).to(self._device, copy=True)
+        return copy, copy.view(dtype).as_strided(tensor.shape, tensor.strides)
+
+    def take_remarks(self) -> tuple[list[str], list[str]]:
+        """Return the distinct stray writes and notes of the calls so far, and forget them."""
+        remarks = [*dict.fromkeys(self.stray_writes)], [*dict.fromkeys(self.notes)]
+        self.stray_writes, self.notes = [], []
+        return remarks
 
     def _invoke(self, arguments: Sequence[Any]) -> Any:
         """Call the function. What it raises is the user's own, so it keeps its traceback."""
@@ -150,7 +188,8 @@ def _name_results(returned: Any, names: Sequence[str]) -> dict[str, Any]:
         return dict(returned)
     listed = returned if isinstance(returned, list | tuple) else [returned]
     if len(listed) != len(names):
-        raise Error(f"the kernel returned {len(listed)} of the results, and there are {len(names)}")
+        wanted = f"one for each of {', '.join(names)}"
+        raise Error(f"the kernel returned {len(listed)} values, but must return {wanted}")
     return dict(zip(names, listed))
 
 

@@ -39,22 +39,46 @@ def clobber(a, b):
     return result
 
 
+def overrun(a, b, out):
+    np.lib.stride_tricks.as_strided(out, (25, 24))[...] = np.vstack([a, a[:1]]) @ b
+
+
 @pytest.mark.parametrize(
     "kernel, verdict, words",
     [
         (np.matmul, "PASS", "draws of the inputs"),
         (fill, "PASS", "output0, from your kernel"),
         (lambda a, b: {"output0": (a @ b).ravel()}, "PASS", ""),
-        (clobber, "PASS", "your kernel wrote to arg0"),
+        (clobber, "FAIL", "FAIL your kernel changed its input arg0"),
+        (overrun, "FAIL", "FAIL your kernel wrote past the end of output0"),
         (skip_a_row, "FAIL", "the last row, 23 (axis 0); they are NaN"),
         (lambda a, b: (a @ b).T, "FAIL", "transposed, with axes 0 and 1 swapped"),
         (lambda a, b: np.clip(a, -2, 2) @ b, "FAIL", ""),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_a_kernel_is_judged_in_place_of_the_program(kernel, verdict, words):
     report = mixr.verify(make_product(), target="cpu", kernel=kernel)
     assert report.verdict == verdict and words in str(report), report
+
+
+@pytest.mark.parametrize("n", [4, 8])
+def test_memory_that_a_kernel_never_wrote_does_not_pass(n):
+    g, inputs = Graph(), [*np.random.default_rng(0).random((2, n, n), np.float32)]
+    text = g.text(g.add(g.argument((n, n), "f32"), g.argument((n, n), "f32")))
+    assert mixr.verify(text, inputs, target="cpu", kernel=np.add)  # It frees right results.
+    assert not mixr.verify(text, inputs, target="cpu", kernel=lambda a, b: np.empty_like(a))
+    report = mixr.verify(text, inputs, target="cpu", kernel=lambda a, b: np.add(a, b, out=a))
+    assert report and "computes output0 in the place of arg0" in str(report)
+
+
+def test_results_that_are_not_given_are_not_passed_in_silence():
+    g = Graph()
+    text = g.text(g.relu(x := g.argument((4,), "f32")), g.neg(x))
+    ones = np.ones(4, np.float32)
+    assert "lack output1" in str(mixr.verify(text, [ones], expected={"output0": ones}))
+    with pytest.raises(mixr.Error, match="hold no array"):
+        mixr.verify(text, expected={})
 
 
 def test_the_report_has_the_draw_that_failed():
@@ -107,10 +131,11 @@ def test_a_kernel_of_pytorch_gets_tensors(device):
         (3, "must be a function"),
         (lambda a: a, "must take the 2 inputs, or 3"),
         (lambda a, b: None, "returned nothing"),
-        (lambda a, b: (a, b), "returned 2 of the results"),
+        (lambda a, b: (a, b), "returned 2 values"),
+        (lambda a, b: np.zeros((24, 24), "V2"), "output0 must be float32"),
         (lambda a, b: a, "output0 must be float32 with shape (24, 24), but is"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_kernel_of_the_wrong_form_is_refused(kernel, words):
     with pytest.raises(mixr.Error, match=re.escape(words)):
