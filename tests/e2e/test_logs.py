@@ -74,8 +74,18 @@ def unwrap(module):
         (f"a.mlir:2:3: error: no\n{DOT.splitlines()[1]}\n  ^\n{ADD}", [[4]]),
         (f"x\n!t = f32\n{DOT.replace('xf32', 'xf16')}#loc = loc(unknown)\n{ADD}", [[3], [10]]),
         (f"Loading module {{x}}\nthe module {{ is odd\n{DOT}", [[3]]),
+        (f"x\nMIGraphX error: cannot compile {DOT}{ADD}", [[2], [8]]),
+        (f"x\n{DOT[:-1]}{ADD}", [[2], [7]]),
+        (
+            "x\n" + DOT.replace("    return", "    // y = rock.gemm x\n\x1b(B\x1b[m    return"),
+            [[2]],
+        ),
+        (
+            "".join(f"[0x7f{i:x}] {x}" for i, x in enumerate((DOT + ADD).splitlines(True))),
+            [[1], [7]],
+        ),
     ],
-    ids=range(14),
+    ids=range(18),
 )
 def test_each_distinct_module_is_found_at_its_lines(text, lines):
     modules = read_log(text, "t.log").modules
@@ -84,6 +94,13 @@ def test_each_distinct_module_is_found_at_its_lines(text, lines):
         parsed = mlir.parse(module.text, "t.log", module.first_line)
         (op,) = (op for op in parsed.walk() if op.name.startswith("migraphx"))
         assert op.name in text.split("\n")[op.location.line.data - 1]
+
+
+def test_a_module_with_ops_of_both_levels_is_not_left_out():
+    mixed = DOT.replace("    return", "    %1 = rock.transform %0\n    return")
+    lowered = TUNED.replace("    return", "    %1 = migraphx.mlir.as.logical.shape %0\n    return")
+    log = read_log(lowered + mixed, "t.log")
+    assert ([module.lines for module in log.modules], log.lowered) == ([[10]], 1)
 
 
 def test_functions_that_call_each_other_stay_together():

@@ -10,7 +10,7 @@ import re
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 
-from mixr.frontend.mlir.text import STRING_OR_COMMENT
+from mixr.frontend.mlir.text import STRING_OR_COMMENT, split_lines
 from mixr.support.errors import Error
 
 BODY = r'\{(?=\s*+(?:$|//|"|module\b|[a-z]++\.[a-z]))'
@@ -25,12 +25,14 @@ CODE = re.compile(
     r'\s*+(?:[%^"{}()<>:,]|->|//|$|(?:return|module|attributes)\b|[a-z_]++\.[a-z_.]++(?:[\s(]|$))'
 )
 """A line of a module starts in one of these ways, unless it is indented or within brackets."""
-GRAPH_OP = re.compile(r'%[\w$.]++\s*+=\s*+"?migraphx\.')
+GRAPH_OP = re.compile(r'%[\w$.]++\s*+=\s*+"?migraphx\.(?!mlir\.)')
+"""`migraphx.mlir.*` are no such ops: they remain in a module after it is lowered."""
 LOWER_OP = re.compile(
     r'(?m)(?:^|=)[ \t]*+"?(?:rock|tosa|linalg|gpu|llvm|rocdl)\.[\w.]++(?! *+[=,}])'
 )
+CLOSING = re.compile(r"\s*+\}(?!\s*+(?:loc|[){:}]))")
 DIAGNOSTIC = re.compile(r"\b(?:error|warning|note|remark): ")
-TERMINAL_ESCAPE = re.compile(r"\x1b\[[\d;?]*+[A-Za-z]")
+NUMBER = r"[a-fx]{0,16}+\d[\da-fx]*+"
 MAX_PREFIX = 200
 
 
@@ -86,10 +88,10 @@ class _Span:
 
 
 class _Prefix:
-    """A logger or a CI system may begin every line with text in which only the numbers change."""
+    """A logger or a CI system may begin every line with text in which only numbers and ids change."""
 
     def __init__(self, text: str):
-        words = (re.sub(r"\d+", r"\\d++", re.escape(word)) for word in text.split())
+        words = (re.sub(NUMBER, lambda _: NUMBER, re.escape(word)) for word in text.split())
         is_plain = not text.strip() or len(text) > MAX_PREFIX
         self._pattern = None if is_plain else re.compile(r"\s*+" + r"\s*+".join(words))
 
@@ -100,7 +102,7 @@ class _Prefix:
 
 def read_log(text: str, name: str) -> Log | None:
     """Return the distinct modules of a text, or None if it has just one and nothing else."""
-    lines = _split_lines(text)
+    lines = split_lines(text)
     spans, others = _find_spans(lines)
     others = [i for i in others if _is_foreign(lines[i])]
     names = [span.name for span in spans if not span.is_module]
@@ -113,7 +115,9 @@ def read_log(text: str, name: str) -> Log | None:
     broken = _list_stray_ops(lines, others, name)
     for span in _join_callers(spans):
         code, line = "\n".join(span.code), span.start + 1
-        if LOWER_OP.search(code) or (span.is_whole and "migraphx." not in code):
+        bare = _drop_comments(code)
+        is_lowered = LOWER_OP.search(bare) and not GRAPH_OP.search(bare)
+        if is_lowered or (span.is_whole and "migraphx." not in bare):
             lowered += 1
         elif not span.is_whole:
             error = Error("this module is cut short: its braces never close", f"{name}:{line}")
@@ -121,15 +125,9 @@ def read_log(text: str, name: str) -> Log | None:
         else:
             first, ignored = span.end - len(span.code) + 1, [i + 1 for i in span.ignored]
             module = LoggedModule([], span.end, code, first, ignored=ignored)
-            distinct.setdefault(" ".join(_drop_comments(code).split()), module).lines.append(line)
+            distinct.setdefault(" ".join(bare.split()), module).lines.append(line)
     modules = sorted([*distinct.values(), *broken], key=lambda each: each.lines)
     return Log(modules, lowered, not is_dump or not all(span.is_whole for span in spans))
-
-
-def _split_lines(text: str) -> list[str]:
-    """Split a text as an editor numbers it. A progress bar's carriage returns end no line."""
-    lines = TERMINAL_ESCAPE.sub("", text).split("\n" if "\n" in text else "\r")
-    return [line.rstrip("\r").replace("\r", " ") for line in lines]
 
 
 def _drop_comments(code: str) -> str:
@@ -152,18 +150,16 @@ def _find_start(line: str) -> re.Match[str] | None:
 
 def _find_spans(lines: list[str]) -> tuple[list[_Span], list[int]]:
     """Return the outer modules and functions, and the indices of all other lines."""
-    spans, others, i = list[_Span](), list[int](), 0
+    spans, others, i, lines = list[_Span](), list[int](), 0, list(lines)
     while i < len(lines):
         if not (found := _find_start(lines[i])) or _is_quoted(lines, i):
             others.append(i)
             i += 1
             continue
-        span = _read_span(lines, i, found, spans[-1].end if spans else 0)
-        if DIAGNOSTIC.search(lines[i], 0, found.start()):  # It shows the op that it is about.
-            others.append(i)
-        else:
-            spans.append(span)
-        i = span.end
+        spans.append(span := _read_span(lines, i, found, spans[-1].end if spans else 0))
+        i, closed = span.end, len(span.code[-1])
+        if span.is_whole and _find_start(rest := " " * closed + lines[i - 1][closed:]):
+            lines[i := i - 1] = rest  # The next module starts on the line where this one ends.
     return spans, others
 
 
@@ -183,14 +179,14 @@ def _read_span(lines: list[str], start: int, opening: re.Match[str], earliest: i
         if i > start and not brackets and line[: margin + 1].strip() and not CODE.match(line):
             span.ignored.append(i)
             line = ""
+        if braces == 1 and not brackets and (closing := CLOSING.match(line)):
+            line = closing[0]  # The next writer may not wait for the end of the line.
         code.append(line)
         bare = re.sub(STRING_OR_COMMENT, "", line)
         braces += bare.count("{") - bare.count("}")
         brackets += sum(map(bare.count, "([")) - sum(map(bare.count, ")]"))
         if braces <= 0 and brackets <= 0 and _ends_at(lines, i, bare, prefix):
             span.end, span.is_whole = i + 1, True
-            if i > start and (closing := re.match(r"\s*+\}(?!\s*+(?:loc|[){:}]))", line)):
-                code[-1] = closing[0]  # The next writer did not wait for the end of the line.
             break
     return span
 

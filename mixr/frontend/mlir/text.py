@@ -20,6 +20,8 @@ STRING_OR_COMMENT = r'"(?:[^"\\\n]++|\\.)*+"|//[^\n]*+'
 ODD_SPACE = "[\xa0\u1680\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff]"
 NOT_UTF8_CODE = "(?m)^(?:[^/\n\udc80-\udcff]++|/(?!/))*+[\udc80-\udcff]"
 """This matches a line that has a bad byte before any comment."""
+TERMINAL_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*+[@-~]|\][^\a\x1b\n]*+(?:\a|\x1b\\)|[()][0-B])")
+"""This matches a colour or a movement, a title or a link, and a choice of character set."""
 FENCE = r"(?m)^[ \t]*(?:```|~~~).*$"
 START = (
     r'(?m)^[ \t]*(?:"?(?:builtin\.module|func\.func)\b'
@@ -62,6 +64,12 @@ def decode_text(data: bytearray, name: str, is_strict: bool = True) -> str:
         ):
             return data.decode(errors="replace")
         raise Error(f"this is not MLIR text: byte {error.start} is not valid", name) from None
+
+
+def split_lines(text: str) -> list[str]:
+    """Split a log as an editor numbers it, without colours. A progress bar's returns end no line."""
+    lines = TERMINAL_ESCAPE.sub("", text).split("\n" if "\n" in text else "\r")
+    return [line.rstrip("\r").replace("\r", " ") for line in lines]
 
 
 def normalize(text: str) -> str:
