@@ -56,8 +56,8 @@ def pattern(name: str, dtype: DType, count: int, low: int, high: int, random: Gl
         values = random.draw(count) % (high - low) + low
     else:
         values = ((high - low) * random.draw(count) / RAND_MAX).astype(np.float32) + np.float32(low)
-    if dtype.name == "f8E8M0FNU":  # It has no sign and no zero, so it keeps only the exponent.
-        values = np.exp2(np.floor(np.log2(np.maximum(np.abs(values), 2.0**-127))))
+    if dtype.name == "f8E8M0FNU":  # It has no sign and no zero, which would become NaN.
+        values = np.maximum(np.abs(values), 2.0**-127)
     return narrow(values, dtype)
 
 

@@ -110,7 +110,7 @@ def test_a_scaled_gemm(flags):
     [
         ("-p --pv-f64", "-p -pv"),
         ("-p --verifier mlir-strict --reverse_grid", "-p -pv"),
-        ("-p -pv -atol 0.1", "-p -pv -atol 0.1 -comparator allclose"),
+        ("-p -pv -atol 0.1", "-p -pv -absDiff_threshold 0.1"),
         ("-p -out_layout hwcgn", "-p -out_layout hwkgn"),
         ("-p -fil_layout kc012 -in_layout nc012 -out_layout nk012", "-p -in_d 1 -fil_d 1"),
         ("-p -in_h 2 -conv_stride_h 2", "-p -in_h 2 -conv_stride_h 2 -padding_h_r 1"),
@@ -413,3 +413,8 @@ def test_each_flag_changes_the_module_or_is_named_or_is_refused(operation):
 def test_the_driver_names_a_pass_that_it_cannot_print_after():
     outcome = run("mixr-driver -mlir-print-ir-after=fuse,rock-affix-params", pipe("mixr-gen -p"))
     assert outcome.err.count("\n") == 1 and "rock-affix-params has no effect" in outcome.err
+
+
+def test_random_scales_are_never_nan():
+    line = "mixr-gen -op gemm -scaledGemm -t f4E2M1FN -m 8 -n 8 -k 64 -ph -pi -rand 1 | mixr-runner"
+    assert all(np.isfinite(buffer).all() for buffer in printed(pipe(line)))

@@ -9,7 +9,7 @@ from xdsl.dialects.func import FuncOp
 from mixr.dialects import functions
 from mixr.dialects import migraphx as mx
 from mixr.dialects.syntax import location_of
-from mixr.support.errors import Error
+from mixr.support.errors import Error, note
 from mixr.tools import printing
 from mixr.tools.command import Flags, command, parse_integers, write_output
 from mixr.tools.rocmlir import problems
@@ -90,12 +90,10 @@ def _build_flags() -> Flags:
         default="both",
     )
     flags.value("RMS_threshold", "bound on the RMS error over the peak", type=float, dest="rms")
-    flags.value("absDiff_threshold", "bound on the largest error", type=float, dest="absolute")
+    flags.value("absDiff_threshold atol", "bound on the largest error", type=float, dest="absolute")
     flags.value(
-        "relDiff_threshold", "bound on the largest relative error", type=float, dest="relative"
+        "relDiff_threshold rtol", "bound on the largest relative error", type=float, dest="relative"
     )
-    for name in "atol", "rtol":
-        flags.value(name, "a bound of allclose, which it makes the default", type=float)
     flags.value(
         "comparator",
         "allclose asks |error| <= atol + rtol |expected|",
@@ -151,14 +149,9 @@ def _is_checked(given: argparse.Namespace) -> bool:
 def _add_main(module: ModuleOp, tested: list[FuncOp], given: argparse.Namespace) -> None:
     check = None
     if _is_checked(given):
-        implied = "legacy" if given.atol is None and given.rtol is None else "allclose"
-        check = harness.CheckOptions(
-            given.rms,
-            given.absolute if given.atol is None else given.atol,
-            given.relative if given.rtol is None else given.rtol,
-            given.print_verify_results,
-            (given.comparator or implied) == "allclose",
-        )
+        is_allclose = given.comparator == "allclose"
+        bounds = None if is_allclose else given.rms, given.absolute, given.relative
+        check = harness.CheckOptions(*bounds, given.print_verify_results, is_allclose)
     reference = any([given.print_reference, given.only_reference])
     printed = harness.PrintOptions(given.print_inputs, given.print_results, reference)
     harness.add_main(module, tested, _read_fill(given), check, printed)
@@ -170,6 +163,10 @@ def main(arguments: list[str]) -> int:
     for low, high in (given.rand_min, given.rand_max), (given.rand_min_int, given.rand_max_int):
         if low > high:
             raise Error(f"the range to draw from is empty: {low} is above {high}")
+    if not given.comparator and {"atol", "rtol"} & {*flags.written}:
+        note(
+            "-atol and -rtol set the absDiff and relDiff thresholds; for allclose, add -comparator=allclose"
+        )
     with flags.note_unread(given) as watched:
         write_output(watched.output, _generate_text(watched))
     return 0

@@ -37,7 +37,7 @@ def add_flags(flags: Flags) -> None:
     for part in problem, gemm, convolution, attention, pages:
         part.add_flags(flags)
     flags.ignored(
-        switches="reverse_grid disable-split-k-for-tuning",
+        switches="reverse_grid broadcastScales disable-split-k-for-tuning",
         values="v4r1 mfma wmma dot atomic_add atomic_add_f16 atomic_add_bf16 atomic_fmax_f32"
         " direct_to_lds_32b direct_to_lds_128b softmax_dtype schedule_version",
     )
