@@ -1,6 +1,9 @@
+import numpy as np
 import pytest
 from commands import pipe, refusal
 from programs import Graph
+
+from mixr.dtypes import f16, i8
 
 
 def key(text):
@@ -74,6 +77,8 @@ SIZES = "-op attention -t f16 -g 2 -seq_len_q 8 -seq_len_k 12 -head_dim_qk 4 -he
     [
         ("-causal", attention(causal="true")),
         ("-return_lse", attention(lse="true")),
+        ("-sliding_window_size 4", attention(split="1 -sliding_window_size 4")),
+        ("-causal -causal_look_back 2", attention(causal="true", split="1 -causal_look_back 2")),
         ("-return_lse -split_kv 3", attention(lse="true", split=3)),
         ("-num_heads_q 4", attention(heads=(4, 1))),
         ("-with-attn-scale", attention(factors="true false false")),
@@ -88,6 +93,23 @@ def test_kinds_of_attention_are_told_apart_by_flags_and_by_ops(flags, expected):
 def test_a_key_has_the_stated_sizes_and_window():
     text = pipe(f"mixr-gen {SIZES} -split_kv 5 -return_lse -sliding_window_size 4")
     assert key(text) == attention(lse="true", split="5 -sliding_window_size 4")
+
+
+@pytest.mark.parametrize("how", ["where", "add"])
+def test_a_causal_mask_is_seen_in_a_literal(how):
+    def find_key(hidden):
+        g = Graph()
+        scores = g.dot(g.argument((2, 8, 4)), g.argument((2, 4, 12)))
+        if how == "add":
+            bias = g.literal(np.where(hidden, -np.inf, 0), f16)
+            scores = g.add(scores, g.broadcast(bias, (2, 8, 12)))
+        else:
+            condition = g.broadcast(g.literal(hidden, i8), (2, 8, 12))
+            scores = g.where(condition, g.full(-np.inf, scores), scores)
+        return key(g.text(g.dot(g.softmax(scores, axis=2), g.argument((2, 12, 5)))))
+
+    assert find_key(np.triu(np.ones((8, 12)), 1)) == attention(causal="true")
+    assert "-causal" not in find_key(np.eye(8, 12))
 
 
 def test_grouped_heads_are_counted_by_the_axes_of_a_module():

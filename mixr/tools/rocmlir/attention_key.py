@@ -14,6 +14,7 @@ from mixr.dialects import migraphx as mx
 from mixr.dialects.migraphx import shaped
 from mixr.dtypes import DType
 from mixr.tools.rocmlir.layouts import is_transposed, trace_offset
+from mixr.tools.rocmlir.masks import find_mask, list_score_ops
 
 
 def format_bool(value: bool) -> str:
@@ -89,10 +90,13 @@ def find_attention_key(
         heads, kv_heads = total // entries, sets // entries
     factors = [*_list_factors(first.result)]
     biases = [value for op, value in factors if isinstance(op, mx.AddOp)]
+    mask = find_mask(first.result)
     options = AttentionOptions(
-        _is_causal(form),
+        mask.is_causal or _compares_positions(form),
         returns_lse,
         split,
+        mask.window,
+        mask.band,
         heads=(heads, kv_heads),
         has_scale=len(factors) > len(biases),
         has_bias=bool(biases),
@@ -107,7 +111,7 @@ def _is_lse(stored: scalar.Scalar, form: Attention) -> bool:
     return form.row_sum in nodes and form.acc not in nodes
 
 
-def _is_causal(form: Attention) -> bool:
+def _compares_positions(form: Attention) -> bool:
     """Tell whether a condition of the score compares a query's position with a key's."""
     for node in scalar.walk([form.score]):
         if isinstance(node, scalar.Apply) and node.op == "arith.select":
@@ -137,7 +141,6 @@ def _reads_argument(value: SSAValue) -> bool:
 
 def _list_factors(scores: SSAValue) -> Iterator[tuple[mx.TensorOp, SSAValue]]:
     """Yield each product and sum of the scores with an argument, up to the softmax."""
-    while isinstance(op := scores.get_user_of_unique_use(), mx.ElementwiseOp | mx.ViewOp):
+    for op, own in list_score_ops(scores):
         if isinstance(op, mx.MulOp | mx.AddOp):
-            yield from ((op, x) for x in op.operands if x is not scores and _reads_argument(x))
-        scores = op.result
+            yield from ((op, x) for x in op.operands if x is not own and _reads_argument(x))
