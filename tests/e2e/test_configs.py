@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 
 import numpy as np
 import pytest
@@ -67,8 +68,13 @@ def test_a_key_gives_the_problem_that_has_that_key(key):
             f"convint8 {SIZES} --in_layout NHWC --fil_layout NHWC --out_layout NHWC --forw 1",
             [f"convint8 -F 1 -f GN01C -I N01GC -O N01GC {SIZES}"],
         ),
+        (f"# old Mac\r// another\r\x1b[32m{GEMM}\x1b[0m\r", [GEMM]),
+        (GEMM.replace(" -g", " \\\n  -g").replace(" 2", "\t2").replace(" 1", "\xa01"), [GEMM]),
+        (f"arch\ttestVector\n[10:00:01] # x\n2026-01-01T10:00:02Z gfx908   120   {GEMM}", [GEMM]),
+        (f"Benchmarking 3 configs\nProblem: gfx942\t304\t{GEMM}\nFastest: v2:1", [GEMM]),
+        (f"$ rocmlir-gen --arch gfx942 {GEMM} -pv -rand 1 | rocmlir-driver -c", [GEMM]),
     ],
-    ids=["database", "spellings", "bare", "log", "long"],
+    ids=["database", "spellings", "bare", "log", "long", "cr", "wrapped", "times", "trace", "pipe"],
 )
 def test_the_forms_of_a_line(line, expected):
     assert configs.is_config_file(line) and keys(line) == expected
@@ -108,6 +114,8 @@ BAD_LINES = {
     "MIOpenDriver bnorm -n 1 -c 4 -H 6 -W 6": "'bnorm' is none of the convolutions",
     f"conv {SIZES} -b 1": "--bias must be 0",
     "conv -n 1 -c 4 -H 6": "needs -k",
+    "-m 4 -n 4 -k 4 -m 8 -n 4 -k 4": "-m is given twice",
+    "migraphx.dot too": "but found 'migraphx.dot'",
 }
 
 
@@ -120,9 +128,20 @@ def test_perf_times_each_distinct_problem_and_a_bad_line_costs_only_itself(tmp_p
     for number, (row, message) in enumerate(zip(bad, BAD_LINES.values(), strict=True), 3):
         assert row["error"].startswith(f"{path}:{number}: ") and message in row["error"]
         assert row["error"] in outcome.err and not row["tflops"]
-    assert (first["line"], first["problem"], last["line"]) == ("2", GEMM, "15")
+    assert (first["line"], first["problem"], last["line"]) == ("2", GEMM, "17")
     operations = float(first["tflops"]) * float(first["microseconds"]) * 1e6
     assert operations == pytest.approx(2 * 2 * 24 * 16 * 8, rel=1e-4) and not last["error"]
+
+
+def test_reports_show_each_bad_line_as_text_and_give_no_verdict_for_a_time(tmp_path):
+    page, rows, text = tmp_path / "p.html", tmp_path / "t.csv", f"{GEMM}\n=f(<b>\a)"
+    outcome = run(f"mixr perf - --target cpu --repeats 1 --json --html {page} --csv {rows}", text)
+    assert [entry["timed"] for entry in json.loads(outcome.out)["files"]] == [True, False]
+    assert outcome.status == 1 and "verdict" not in outcome.out and "passed" not in outcome.out
+    assert [x["problem"] for x in csv.DictReader(rows.open())] == [GEMM, "'=f(<b>\\x07)"]
+    for words in "1 of 2 timed", f":1 ({GEMM})", ":2: error: ", "=f(&lt;b&gt;":
+        assert words in page.read_text()
+    assert "a file of its own" in refusal(f"mixr perf - --html {page} --csv {page}", text)
 
 
 @pytest.mark.slow

@@ -161,6 +161,13 @@ def _list_facts(
     return facts | ({"sizes": sizes} if sizes and action in ("run", "explain", "perf") else {})
 
 
+def state_outcome(action: str, verdict: str) -> dict[str, Any]:
+    """Return how a file or a batch ended, for `--json`. Only a check has a verdict."""
+    if action == "verify":
+        return {"passed": verdict == PASS, "verdict": verdict}
+    return {"timed" if action == "perf" else "passed": verdict == PASS}
+
+
 @dataclass
 class FileReport:
     """A file's report has an entry for each function, and with `--html` a section of the page."""

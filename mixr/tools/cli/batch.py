@@ -24,10 +24,10 @@ from mixr.support.errors import Error, escape_unprintable, note
 from mixr.support.progress import progress_bar
 from mixr.support.workers import Message
 from mixr.tools.cli import paths
-from mixr.tools.cli.actions import FileReport
+from mixr.tools.cli.actions import FileReport, state_outcome
 from mixr.tools.cli.sources import Source
 from mixr.tools.command import as_error, print_error
-from mixr.verification.outcomes import FAIL, PASS
+from mixr.verification.outcomes import FAIL, PASS, find_worst
 
 WORKER = "mixr.tools.cli.job_worker"
 
@@ -41,6 +41,13 @@ class BatchEntry:
     report: FileReport = field(default_factory=FileReport)
     error: Error | None = None
     workers: list[str] = field(default_factory=list)
+    names_target: bool = False
+    """Its label has its target if the batch has several."""
+
+    @property
+    def label(self) -> str:
+        problem = f" ({config.text})" if (config := self.source.config) and config.text else ""
+        return self.source.place + problem + (f" for {self.target}" if self.names_target else "")
 
     @property
     def file(self) -> str:
@@ -54,14 +61,13 @@ class BatchEntry:
     def passed(self) -> bool:
         return self.verdict == PASS
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self, action: str) -> dict[str, Any]:
         return {
             "file": self.file,
             **({"lines": self.source.module.lines} if self.source.module else {}),
             **({"problem": self.source.config.text} if self.source.config else {}),
             "target": self.target,
-            "passed": self.passed,
-            "verdict": self.verdict,
+            **state_outcome(action, self.verdict),
             "error": str(self.error) if self.error else None,
             "workers": self.workers,
             "functions": self.report.functions,
@@ -80,12 +86,12 @@ def run_batch(
         nodes = _wait_for_nodes(fleet)
         names = dict.fromkeys(_resolve_target(name, nodes, given) for name in given.targets)
         entries = [
-            BatchEntry(source, target)
+            BatchEntry(source, target, names_target=len(names) > 1)
             for source in sources
             for target in _find_scheduled_target(source, given)
             or _list_targets(source.file, [*names])
         ]
-        runner = _BatchRunner(given, fleet, show, labelled=len(names) > 1)
+        runner = _BatchRunner(given, fleet, show)
         for entry in entries:
             if entry.source.module and entry.source.module.error:
                 runner.refuse(entry, entry.source.module.error)
@@ -98,11 +104,11 @@ def run_batch(
         failed = (each for each in entries if each.verdict == FAIL and not each.error)
         if given.action == "verify" and given.reduce and (first := next(failed, None)):
             # The first verdict stands, whatever this one is.
-            again = BatchEntry(first.source, first.target)
+            again = replace(first, report=FileReport(), workers=[])
             runner.run_jobs({replace(_make_job(given, first), writes=given.reduce): again})
             for entry, repeated in zip(first.report.functions, again.report.functions):
                 entry["reduced"] = repeated.get("reduced")
-    for line in _format_summary(entries, runner.label, given.action == "perf"):
+    for line in _format_summary(entries, given.action):
         show(line)
     return entries
 
@@ -208,18 +214,13 @@ class _BatchRunner:
     given: Namespace
     fleet: Fleet
     show: Callable[[str], None]
-    labelled: bool
     noted: set[str] = field(default_factory=set)
     is_cut_short: bool = False
-
-    def label(self, entry: BatchEntry) -> str:
-        problem = f" ({config.text})" if (config := entry.source.config) and config.text else ""
-        return entry.source.place + problem + (f" for {entry.target}" if self.labelled else "")
 
     def run_in_process(self, entries: Sequence[BatchEntry]) -> None:
         """Run the entries one at a time, so that each kernel shows as it ends."""
         for entry in entries:
-            self.show(f"{self.label(entry)}:")
+            self.show(f"{entry.label}:")
             given = Namespace(**_make_options(self.given, entry))
             try:
                 entry.report.run_action(given, lambda line: self.show(f"  {line}"))
@@ -241,7 +242,7 @@ class _BatchRunner:
             entry.workers.append(worker)
         entry.report.merge(reply.get("functions", []), reply.get("sections", []))
         if lines := reply.get("lines"):
-            self.show(f"{self.label(entry)}, on {worker}:" if worker else f"{self.label(entry)}:")
+            self.show(f"{entry.label}, on {worker}:" if worker else f"{entry.label}:")
             for line in lines:
                 self.show(f"  {line}")
         if "refusal" in reply:
@@ -260,13 +261,24 @@ class _BatchRunner:
             print_error("mixr", entry.error)
 
 
-def _format_summary(
-    entries: Sequence[BatchEntry], label: Callable[[BatchEntry], str], is_perf: bool
-) -> Iterator[str]:
-    failed = [entry for entry in entries if not entry.passed]
+def render_sections(entries: Sequence[BatchEntry], action: str) -> Iterator[str]:
+    """Yield the sections of a page: the summary, and then each entry's under its label."""
+    from mixr.tools import report as page
+
+    summary = map(escape_unprintable, _format_summary(entries, action))
+    yield page.render_text("Summary", [*summary], find_worst(x.verdict for x in entries))
+    for entry in entries:
+        yield page.render_label(escape_unprintable(entry.label))
+        if entry.error:
+            yield page.render_text("Error", [escape_unprintable(str(entry.error))], FAIL)
+        yield from entry.report.sections
+
+
+def _format_summary(entries: Sequence[BatchEntry], action: str) -> Iterator[str]:
+    failed, is_perf = [entry for entry in entries if not entry.passed], action == "perf"
     yield f"{len(entries) - len(failed)} of {len(entries)} {'timed' if is_perf else 'passed'}"
     for entry in failed:
         word = "FAILED" if entry.verdict == FAIL else entry.verdict
         module = entry.source.describe_module()
         lack = "not timed" if is_perf else "no verdict"
-        yield f"  {lack if entry.error else word}: {label(entry)}{module}"
+        yield f"  {lack if entry.error else word}: {entry.label}{module}"

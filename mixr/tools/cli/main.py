@@ -11,7 +11,7 @@ from mixr import records
 from mixr.support.errors import escape_unprintable
 from mixr.tools.cli import options, paths
 from mixr.tools.command import command, write_output
-from mixr.verification.outcomes import EXIT_STATUSES, PASS, find_worst
+from mixr.verification.outcomes import EXIT_STATUSES, find_worst
 
 
 @command("mixr")
@@ -23,7 +23,7 @@ def main(arguments: list[str]) -> int:
             print(escape_unprintable(line), flush=True)
 
     with records.use_file(given.tuning):
-        report, sections = _run_action(given, show)
+        report, sections, outcome = _run_action(given, show)
     if given.html:
         from mixr.tools import report as page
 
@@ -35,13 +35,15 @@ def main(arguments: list[str]) -> int:
         write_output(given.csv, format_csv(given.action, report))
     if given.json:
         print(json.dumps(_spell_non_finite(report), indent=2))
-    return EXIT_STATUSES[report.get("verdict", PASS)]
+    return EXIT_STATUSES[outcome]
 
 
-def _run_action(given: Namespace, show: Callable[[str], None]) -> tuple[dict[str, Any], list[str]]:
-    """Return the report for --json, and the sections of the page for --html."""
+def _run_action(
+    given: Namespace, show: Callable[[str], None]
+) -> tuple[dict[str, Any], list[str], str]:
+    """Return the report for --json, the sections of the page for --html, and the worst outcome."""
     from mixr.tools.cli import sources  # --help has no need of these.
-    from mixr.tools.cli.actions import FileReport
+    from mixr.tools.cli.actions import FileReport, state_outcome
 
     # Flags that cannot be used are refused before any work.
     tuning = {}
@@ -65,21 +67,22 @@ def _run_action(given: Namespace, show: Callable[[str], None]) -> tuple[dict[str
         from mixr.tools.cli import batch
 
         entries = batch.run_batch(given, found_sources, show)
-        worst, listed = find_worst(x.verdict for x in entries), [x.as_dict() for x in entries]
-        report = {"passed": worst == PASS, "verdict": worst, **tuning, "files": listed}
-        sections = [section for each in entries for section in each.report.sections]
+        worst = find_worst(entry.verdict for entry in entries)
+        listed = [entry.as_dict(given.action) for entry in entries]
+        report = {**state_outcome(given.action, worst), **tuning, "files": listed}
+        sections = [*batch.render_sections(entries, given.action)] if given.html else []
     else:
         source = sources.select_one(found_sources, given.action)
         own = {"file": source.file, "text": source.text}
         own["problem"] = source.config and source.config.flags
         (found := FileReport()).run_action(Namespace(**vars(given) | own), show)
-        verdict = {"passed": found.passed, "verdict": found.verdict} if takes_many else {}
-        report = {"file": given.files[0], **verdict, "functions": found.functions}
-        report = {**verdict, **tuning, "files": [report]} if tuning else report
-        sections = found.sections
+        worst, sections = found.verdict, found.sections
+        outcome = state_outcome(given.action, worst) if takes_many else {}
+        report = {"file": given.files[0], **outcome, "functions": found.functions}
+        report = {**outcome, **tuning, "files": [report]} if tuning else report
     if tuning and any(each["functions"] for each in report["files"]):
         show(f"the winners are in {tuning['tuning']}")
-    return report, sections
+    return report, sections, worst
 
 
 def _is_batch(given: Namespace) -> bool:

@@ -5,6 +5,7 @@ import os
 import re
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import permutations
 from pathlib import Path
 
 from mixr import records
@@ -65,12 +66,20 @@ def refuse_overwriting_inputs(given: Namespace, files: Sequence[str]) -> None:
     written.append(given.csv)
     if given.reduce:
         written += given.reduce, str(Path(given.reduce).with_suffix(".npz"))
-    arrays = [x for x in (given.save_inputs, given.save_reference, given.outputs) if x]
-    if len({*map(os.path.abspath, arrays)}) < len(arrays) and Path(arrays[0]).suffix:
-        raise Error("the inputs and the results need a file each", arrays[0])
+    _refuse_shared_outputs(given)
     read = [*files, *given.inputs, *given.expected, *given.load, records.default_path()]
     read += given.calibration
     refuse_overwriting(_add_numbered_files(written), _add_numbered_files(read))
+
+
+def _refuse_shared_outputs(given: Namespace) -> None:
+    """Refuse two flags that write one file. Inputs and results may share a folder."""
+    arrays = (x for x in (given.save_inputs, given.save_reference, given.outputs) if x)
+    written = [x for x in (*(x for x in arrays if Path(x).suffix), given.html, given.csv) if x]
+    for first, second in permutations(written, 2):
+        a, b = os.path.abspath(first), os.path.abspath(second)
+        if b in (a, re.sub(r"(?i)\.\d+(\.bin)$", r"\1", a)):
+            raise Error("two flags would write this file; each needs a file of its own", first)
 
 
 def _add_numbered_files(paths: Iterable[str | Path | None]) -> list[str]:

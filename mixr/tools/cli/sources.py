@@ -44,7 +44,10 @@ class Source:
 
 def list_sources(files: Sequence[str], function: str | None, sweeps: bool = False) -> list[Source]:
     """List the sources of some files. `FILE:LINE` is one module of a log, as are those of `function`."""
-    return [source for file in files for source in _read_sources(file, function, sweeps)]
+    sources = [source for file in files for source in _read_sources(file, function, sweeps)]
+    if sweeps and not any(source.config for source in sources):
+        note("--sweep has no effect here, since it is for config files")
+    return sources
 
 
 def split_line(file: str) -> tuple[str, int | None]:

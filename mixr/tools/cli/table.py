@@ -2,11 +2,16 @@
 
 import csv
 import io
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from mixr.support.errors import escape_unprintable
+
 Entry = dict[str, Any]
 FIRST_COLUMNS = "file", "line", "problem", "function", "target", "device"
+FORMULA = re.compile(r" *+(?:[=+@]|-.*[(|])")
+"""A spreadsheet runs such a cell. A tuning key starts with a dash too, but can call nothing."""
 
 
 def _summarize_timing(function: Entry) -> Entry:
@@ -63,8 +68,15 @@ def format_csv(action: str, report: Entry) -> str:
     writer.writeheader()
     for entry in report.get("files", [report]):
         for row in _list_rows(entry, summarize):
-            writer.writerow({k: f"{x:.6g}" if isinstance(x, float) else x for k, x in row.items()})
+            writer.writerow({name: _format_cell(x) for name, x in row.items()})
     return text.getvalue()
+
+
+def _format_cell(value: Any) -> Any:
+    """Round a number, and make a text from a user's file one line that is plainly text."""
+    if isinstance(value, str):
+        return "'" * bool(FORMULA.match(value)) + escape_unprintable(value)
+    return f"{value:.6g}" if isinstance(value, float) else value
 
 
 def _list_rows(entry: Entry, summarize: Callable[[Entry], Entry]) -> Iterator[Entry]:

@@ -37,6 +37,11 @@ def render_document(title: str, sections: Sequence[str]) -> str:
     )
 
 
+def render_label(text: str) -> Markup:
+    """Render the name of the file, module or problem whose sections follow."""
+    return tag("h1", text)
+
+
 def render_text(heading: str, lines: Sequence[str], verdict: str | None) -> Markup:
     """Render a section that has only lines."""
     text = tag("pre", "\n".join(lines), class_=REPORT_STYLES[verdict or PASS])

@@ -1,7 +1,6 @@
 """A config file of rocMLIR's has a problem on each line: a tuning key, or a line for MIOpenDriver."""
 
 import functools
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NoReturn
@@ -14,11 +13,10 @@ from mixr.support.errors import Error
 from mixr.tools.command import Flags
 from mixr.tools.rocmlir import problems
 from mixr.tools.rocmlir.configs import keys, miopen
+from mixr.tools.rocmlir.configs.lines import is_config_file, list_problems
 from mixr.tools.rocmlir.configs.settings import Settings, list_combinations
 
-MLIR = re.compile(r"(?m)^[^#\n]*?(?:func\.func\b|migraphx\.\w+[ \"(]|\bmodule (?:attributes )?\{)")
-PROBLEM = re.compile(r"(?m)^[^#\n]*?(?<!\S)--?(?:[mnkH]|seq_len\w*|in_h|batchsize|operation)[ =]\w")
-COMMAND = re.compile(r"(?:^|.*[ /])(?:MIOpenDriver|rocmlir-gen|mixr-gen)\s+")
+__all__ = ["Config", "generate", "is_config_file", "read_configs"]
 
 
 @dataclass
@@ -35,18 +33,13 @@ class Config:
     error: Error | None = None
 
 
-def is_config_file(text: str) -> bool:
-    return not MLIR.search(text) and bool(PROBLEM.search(text))
-
-
 def read_configs(text: str, name: str, sweeps: bool) -> list[Config]:
     """Return the distinct problems in order. With `sweeps`, what a line leaves open takes each value."""
     found: dict[object, Config] = {}
-    for number, line in enumerate(text.split("\n"), 1):
-        if not (problem := _find_problem(line)):
-            continue
+    read_problem = functools.cache(_read_problem)  # A log repeats a few problems many times.
+    for number, problem in list_problems(text):
         try:
-            for config in _read_problem(problem, sweeps):
+            for config in read_problem(problem, sweeps):
                 lines = found.setdefault(frozenset(config.flags), config).lines
                 lines += [number] if number not in lines[-1:] else []
         except Error as error:
@@ -77,20 +70,12 @@ def _build_flags() -> Flags:
     flags = _LineFlags("a config", "These flags state a problem, and read or write no file.")
     problems.add_flags(flags)
     flags.value("perf_config", "pin a schedule")
-    flags.ignored(switches="pv ph", values="arch num_cu num_chiplets kernel-repeats")
+    flags.ignored(
+        switches="pv pv-f64 pv_with_gpu pv_with_mlir pv_with_cpp ph",
+        values="arch num_cu num_chiplets kernel-repeats verifier rand rand_type rand_min rand_max"
+        " RMS_threshold absDiff_threshold relDiff_threshold",
+    )
     return flags
-
-
-def _find_problem(line: str) -> str:
-    """Strip a line of its comment, its command's name, and the other columns of a tuning database."""
-    line = re.sub(r"(?:^|\s)#.*", "", line.lstrip("\ufeff")).strip()
-    if command := COMMAND.match(line):
-        return " ".join(line[command.end() :].split())
-    if line.startswith("MIOpen("):  # The rest of MIOpen's log is no problem.
-        return ""
-    columns = [column for column in line.split("\t") if " -" in column]
-    is_row = len(columns) == 1 and not re.match(r"-|conv", line)
-    return " ".join((columns[0] if is_row else line).split())
 
 
 def _read_problem(problem: str, sweeps: bool) -> list[Config]:

@@ -8,6 +8,7 @@ from mixr.tools.rocmlir.configs.settings import (
     BOOLEANS,
     Choices,
     Settings,
+    add_setting,
     format_settings,
     pair_words,
 )
@@ -22,10 +23,11 @@ SWEEPS = {
 
 
 def read_settings(words: Sequence[str], flags: Flags) -> Settings:
-    stated = dict(pair_words(words, flags.switches))
-    for name in stated:
+    stated = Settings()
+    for name, value in pair_words(words, flags.switches):
         if name not in flags.valued | flags.switches:
             raise Error(f"unknown flag '-{name[:40]}'")
+        add_setting(stated, name, value)
     if "op" in stated:
         stated["operation"] = stated.pop("op")
     if any(name.startswith("seq_len") for name in stated):

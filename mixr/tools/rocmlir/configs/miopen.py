@@ -9,6 +9,7 @@ from mixr.tools.rocmlir.configs.settings import (
     BOOLEANS,
     Choices,
     Settings,
+    add_setting,
     format_settings,
     pair_words,
 )
@@ -49,7 +50,7 @@ def read_settings(words: Sequence[str], flags: Flags) -> Settings:
         if FIXED.get(letter, value) != value:
             raise Error(f"--{NAMES[letter]} must be {FIXED[letter]}, but is '{value[:40]}'")
         is_type = letter == "t" and not value.isdecimal()  # So it is in the key of conv_gemm.
-        stated[TYPE if is_type else letter] = value
+        add_setting(stated, TYPE if is_type else letter, value)
     return stated
 
 

@@ -28,6 +28,12 @@ def pair_words(words: Sequence[str], switches: set[str]) -> Iterator[tuple[str, 
         yield name, value.lower() if name in switches else value
 
 
+def add_setting(settings: Settings, name: str, value: str) -> None:
+    """Refuse a second value for a flag, as two problems on one line would give."""
+    if settings.setdefault(name, value) != value:
+        raise Error(f"-{name} is given twice, as '{settings[name][:40]}' and as '{value[:40]}'")
+
+
 def list_combinations(choices: Choices) -> Iterator[Settings]:
     for values in itertools.product(*choices.values()):
         yield {name: value for names, value in zip(choices, values) for name in names}
