@@ -84,7 +84,9 @@ class PinnedGemmTiling(MultistageGemmTiling):
         if self.scales:  # There are those of two steps, and fragments that have been packed.
             count += 2 * (self.warp_m + self.warp_n) // 16 * self.block_k // mma.k_granule
             count += mma.count_fragment_registers(self.warp_m, width) // 2
-        return count + mma.sums_slices_apart * self.warp_m * width // self.gpu.warp_size
+        if mma.sums_slices_apart:  # One phase's sums may still wait while the next one's are made.
+            count += 2 * self.warp_m * width // self.gpu.warp_size
+        return count
 
     def _count_load_registers(self, operand: TiledOperand) -> int:
         """Estimate the registers for an operand's tile on its way, for its indices and for its work."""

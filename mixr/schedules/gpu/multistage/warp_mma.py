@@ -288,6 +288,8 @@ class WarpMma(Mma):
         if acc is None:
             acc = builder.constant(self.accumulator, 0, layout.axes)
         columns = EPILOGUE_N * MAX_B_REGISTERS // self.count_fragment_registers(0, EPILOGUE_N)
+        if self.gpu.pins_order and self.lanes_along_k == 1:  # It holds two of these wide fragments.
+            columns //= 2
         columns = round_up(columns, self.find_n_granule(b.operand))
         layouts, accs = [], []
         for start in range(0, layout.width, columns):
