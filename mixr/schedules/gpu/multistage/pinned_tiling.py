@@ -68,7 +68,7 @@ class PinnedGemmTiling(MultistageGemmTiling):
         )
         return width if self._count_registers(width) <= self.gpu.registers_per_thread else granule
 
-    @cached_property
+    @property
     def registers(self) -> int:
         count = self._count_registers(self.phase_width)
         if may_need_repair(self.spec):  # That takes a second accumulator.
