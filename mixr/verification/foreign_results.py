@@ -24,12 +24,16 @@ def numerics_of_others(subject: ProgramUnderTest) -> TargetNumerics:
     return foreign_numerics("other compilers", subject.target)
 
 
+def is_numeric(array: Array) -> bool:
+    """Tell real numbers from text, objects and plain bytes. NumPy gives bf16 the kind of the last."""
+    return np.can_cast(array.dtype, np.float64, "same_kind")
+
+
 def restore_shape(array: Array, tensor: TensorSpec, label: str) -> Array:
     """Return a user's array in a tensor's shape. A flat one is its buffer, in the order of memory."""
-    is_numeric = np.can_cast(array.dtype, np.float64, "same_kind")
-    if array.shape == tensor.shape and is_numeric:
+    if array.shape == tensor.shape and is_numeric(array):
         return np.asarray(array)
-    if array.shape == (tensor.size,) and is_numeric:
+    if array.shape == (tensor.size,) and is_numeric(array):
         return arrays.view(np.ascontiguousarray(array), tensor)
     wanted = arrays.describe(tensor.shape, tensor.dtype.numpy)
     if array.ndim == 1:

@@ -20,7 +20,7 @@ from mixr.runtime.arrays import Array, describe
 from mixr.support.errors import Error
 from mixr.verification.cross_check import ONNXRUNTIME, run_in_onnxruntime
 from mixr.verification.findings import Findings, ResultCheck
-from mixr.verification.foreign_results import list_missing_results
+from mixr.verification.foreign_results import is_numeric, list_missing_results
 from mixr.verification.importer_findings import EVALUATOR
 from mixr.verification.outcomes import FAIL, INCONCLUSIVE, PASS, find_worst
 from mixr.verification.staged_subject import StagedSubject
@@ -171,7 +171,7 @@ def _compare(
     for name in filter(theirs.__contains__, ours):
         a, b = ours[name], np.asarray(theirs[name])
         b = b.reshape(a.shape) if b.shape == (a.size,) else b
-        if a.shape != b.shape and (a.size or b.size):
+        if (a.shape != b.shape and (a.size or b.size)) or not is_numeric(b):
             outcome = FAIL
             summary = f"it is {describe(a.shape, a.dtype)}, not {describe(b.shape, b.dtype)}"
         else:

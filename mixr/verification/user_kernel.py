@@ -78,7 +78,7 @@ class UserKernel:
 
         if takes_results:
             returned = [shaped for _, shaped in copies[len(arguments) :]]
-        named = _name_results(returned, [tensor.name for tensor in results])
+        named = _name_results(returned, results, [shaped for _, shaped in copies])
         named = {name: _fetch(x, f"the kernel's {name}") for name, x in named.items()}
         writable = {x.overwrites for x in results} | {*range(len(arguments), len(copies))}
         for i, ((flat, tensor), (memory, _)) in enumerate(zip((*arguments, *buffers), copies)):
@@ -178,18 +178,26 @@ def _open_device(name: Any) -> Any:
         raise Error(f"PyTorch cannot use the kernel_device {name!r}: {str(error)[:200]}") from None
 
 
-def _name_results(returned: Any, names: Sequence[str]) -> dict[str, Any]:
-    if returned is None:
+def _name_results(
+    returned: Any, results: Sequence[TensorSpec], arguments: Sequence[Any]
+) -> dict[str, Any]:
+    """Name what a kernel returned. A result that overwrites an input may be left in that input."""
+    names = [tensor.name for tensor in results]
+    in_place = {x.name: arguments[x.overwrites] for x in results if x.overwrites is not None}
+    others = [name for name in names if name not in in_place]
+    if returned is None and others:
         raise Error("the kernel returned nothing; return the results, or take a buffer for each")
     if isinstance(returned, Mapping):
-        if set(returned) != set(names):
+        if not set(others) <= set(returned) <= set(names):
             given = ", ".join(map(str, returned)) or "nothing"
             raise Error(f"the kernel returned {given}, but the results are {', '.join(names)}")
-        return dict(returned)
-    listed = returned if isinstance(returned, list | tuple) else [returned]
+        return in_place | dict(returned)
+    listed = returned if isinstance(returned, list | tuple) else [returned] * (returned is not None)
+    if len(listed) == len(others):
+        return in_place | dict(zip(others, listed))
     if len(listed) != len(names):
-        wanted = f"one for each of {', '.join(names)}"
-        raise Error(f"the kernel returned {len(listed)} values, but must return {wanted}")
+        wanted = f"one array for each of {', '.join(names)}"
+        raise Error(f"the kernel must return {wanted}, but returned {len(listed)}")
     return dict(zip(names, listed))
 
 

@@ -87,7 +87,8 @@ def assert_each_kind(flags):
         "all/bad.mlir:1:"
     )
     page = Path("all.html").read_text()
-    assert page.count("<h2") == 4 and "mixr-job-" not in page + outcome.out
+    assert page.count("<h2>Summary") == page.count("<h2>Error") == 1
+    assert page.count("<h2>@") == 4 and "mixr-job-" not in page + outcome.out
     command = report["files"][4]["functions"][0]["reduced"]["command"]
     assert Path("small.mlir").read_text().startswith(f"// {command}\n")
     assert "FAIL" in run(command).out

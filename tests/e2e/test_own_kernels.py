@@ -125,13 +125,26 @@ def test_a_kernel_of_pytorch_gets_tensors(device):
     assert not mixr.verify(**options, kernel=lambda a, b: a @ b * 1.1, kernel_device=where)
 
 
+def test_a_kernel_may_update_an_input_as_its_source_does():
+    torch = pytest.importorskip("torch")
+
+    class Update(torch.nn.Module):
+        def forward(self, x):
+            return x.add_(1).sum(0)
+
+    assert mixr.verify(Update(), [torch.ones(4, 8)], target="cpu", kernel=Update())
+    assert not mixr.verify(
+        Update(), [torch.ones(4, 8)], target="cpu", kernel=lambda x: (x + 1).sum(0)
+    )
+
+
 @pytest.mark.parametrize(
     "kernel, words",
     [
         (3, "must be a function"),
         (lambda a: a, "must take the 2 inputs, or 3"),
         (lambda a, b: None, "returned nothing"),
-        (lambda a, b: (a, b), "returned 2 values"),
+        (lambda a, b: (a, b), "but returned 2"),
         (lambda a, b: np.zeros((24, 24), "V2"), "output0 must be float32"),
         (lambda a, b: a, "output0 must be float32 with shape (24, 24), but is"),
     ],
