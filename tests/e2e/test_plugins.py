@@ -20,6 +20,7 @@ from mixr import plugins
 from mixr.distributed import bundles
 from mixr.distributed.machine import ProcessPool
 from mixr.tools.cli import batch, options
+from mixr.tools.cli.sources import Source
 
 HEADER = """\
 from dataclasses import dataclass
@@ -287,7 +288,7 @@ def test_a_plugin_travels_to_a_machine_that_lacks_its_files():
     write("lib/inner/helper.py", define_pass("swap", SWAP))
     write("lib/p.py", "from inner.helper import Mine")
     given = options.parse(shlex.split("verify sub.mlir --load lib/p.py -p swap"))
-    bundle = bundles.pack_job(batch._make_job(given, batch.BatchEntry("sub.mlir", "cpu")))
+    bundle = bundles.pack_job(batch._make_job(given, batch.BatchEntry(Source("sub.mlir"), "cpu")))
     shutil.rmtree("lib")
     with closing(ProcessPool(batch.WORKER)) as processes:
         reply = bundles.run_bundle(bundle, processes, {})
