@@ -188,3 +188,12 @@ def test_the_commands_calibrate_and_explain(tmp_path):
 def test_a_wrong_request_is_refused(options, message):
     with pytest.raises(mixr.Error, match=message):
         mixr.compile(perceptron(), "cpu", **options)
+
+
+def test_variants_for_an_open_batch_may_share_a_packed_filter(capsys):
+    net, x = Net(), np.random.default_rng(0).standard_normal((2, 16, 8, 8), np.float32)
+    y = net.Relu(net.Conv(net.input("x", ["n", 16, 8, 8]), net.weight(16, 16, 1, 1)))
+    model = net.model(net.Conv(y, net.weight(16, 16, 3, 3), net.weight(16), pads=[1] * 4))
+    program = mixr.compile(model, "sm_90a", precision="int8", simulate=True, calibration=[x])
+    assert relative_error(program(x)[0], peer(model, {"x": x})[0]) < 0.03
+    assert "compiles again" not in capsys.readouterr().err

@@ -123,7 +123,7 @@ class Scheduler:
             for launch in ops:
                 if isinstance(launch, host.LaunchOp) and not launch.init:
                     _add_conditions(launch, [*has_points, *variant.when], requires)
-            host_ops += ops
+            host_ops += [x for x in ops if x not in host_ops]  # Variants may share a copy's buffer.
             nests |= {functions.name_of(nest): nest for nest in own_nests}
         rewriter.insert([*nests.values()], InsertPoint.before(self.function))
         if any(map(_has_condition, host_ops)):
