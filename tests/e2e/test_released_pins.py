@@ -10,7 +10,8 @@ from test_split_reductions import pin
 
 from mixr import targets
 from mixr.dialects.kernel import spec as kernel_spec
-from mixr.dtypes import f32
+from mixr.dialects.migraphx import shaped
+from mixr.dtypes import f16, f32, i32
 from mixr.schedules import cpu
 
 
@@ -53,3 +54,21 @@ def test_ocp_f8_may_be_widened_on_a_chip_that_has_instructions_for_it():
     a, b = g.argument((32, 128), "f8E4M3FN"), g.argument((128, 32), "f8E4M3FN")
     text = pin(g.text(g.quant_dot(a, b, dtype=f32)), device, "rows=16,warps=1,stages=2", "contract")
     assert knobs(check(text, device))["stages"] == 2
+
+
+def test_an_integer_product_may_have_a_register_tile_that_is_not_among_the_quickest():
+    g, device = Graph(), Device("avx2", simulate=True)
+    product = g.quant_dot(g.argument((48, 64), "si8"), g.argument((64, 384), "si8"), dtype=i32)
+    text = pin(g.text(product), device, "tall=3,wide=24,across=0", "contract")
+    assert "tall=3,wide=24" in device.compile(text)._plan.launches[0].config
+
+
+def test_a_product_of_dequantized_operands_may_stay_a_float_product(capsys):
+    g, device = Graph(), Device("sm_90a", simulate=True)
+    levels = g.argument((64, 256), "si8"), g.argument((256, 64), "si8")
+    a, b = (
+        g.dequantizelinear(x, g.broadcast(g.literal(0.1, f16), shaped(x).shape)) for x in levels
+    )
+    text = pin(g.text(g.dot(a, b)), device, "rows=64,columns=64,depth=64,consumers=1", "contract")
+    assert knobs(check(text, device))["depth"] == 64
+    assert "multiplies its quantized operands as floats" in capsys.readouterr().err

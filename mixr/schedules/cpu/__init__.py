@@ -10,6 +10,7 @@ packing (`packing.py`) also serve Winograd convolution and flash attention. `qua
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 
 from mixr.algebra.hints import hint
@@ -112,10 +113,8 @@ def _list_gemm_problems(
         CpuGemmProblem.create(spec.transpose(), cpu, is_swapped=True),
     ]
     if not keeps_weights_narrow:
-        problems = [
-            replace(problem, keeps_weights_narrow=False, allows_short_pairs=False)
-            for problem in problems
-        ]
+        widen = partial(replace, keeps_weights_narrow=False, allows_short_pairs=False)
+        problems = [widen(x, has_every_tile=not spec.accumulator.is_float) for x in problems]
     if has_little_reuse(spec, tile=16):
         return [problem for problem in problems if _is_gemv(problem)]
     # The other side would need the weights as they are, beside their packed copy.

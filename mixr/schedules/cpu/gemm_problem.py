@@ -56,6 +56,8 @@ class CpuGemmProblem:
     keeps_weights_narrow: bool = True
     """Without this, quantized weights are prepacked as floats, which only stored pins ask for."""
     allows_short_pairs: bool = True
+    has_every_tile: bool = False
+    """Stored pins of integer products may name register tiles that are not among the quickest."""
 
     @staticmethod
     def create(spec: Contract, cpu: Cpu, is_swapped: bool = False) -> "CpuGemmProblem":

@@ -98,7 +98,9 @@ def list_problem_microkernels(problem: CpuGemmProblem, m: int) -> list[MicroKern
     spec = problem.spec
     if is_symbolic(m) and hint(m) >= MIN_SHORT_STRIP:
         m = SYMBOLIC_BLOCK_M_SIZES[0]  # With short strips, one tile serves all but the least m.
-    ranked = list_microkernels(problem.cpu, problem.instruction, m, num_points(spec.n))
+    ranked = list_microkernels(
+        problem.cpu, problem.instruction, m, num_points(spec.n), problem.has_every_tile
+    )
     if is_symbolic(num_points(spec.m)) and not problem.keeps_strips_in_lines:
         ranked = [kernel.allow_short_strips() for kernel in ranked]
     return [kernel for kernel in ranked if kernel.nr % (problem.shared_width or 1) == 0]
@@ -111,6 +113,8 @@ def _choose_microkernels(problem: CpuGemmProblem) -> list[MicroKernel]:
         vectors = (problem.cpu.vector_registers - DECODING_REGISTERS) // (mr + 2)
         vectors = previous_power_of_two(min(vectors, MAX_VECTORS))
         return [MicroKernel(problem.instruction, mr, vectors, lanes)]
+    if problem.has_every_tile and not problem.is_depthwise:
+        return ranked
     if not problem.is_depthwise:  # No other tile may win by dividing a typical m.
         return ranked[: 1 if is_symbolic(num_points(problem.spec.m)) else MICROKERNELS_TRIED]
     # Neighbours along one line of the image share their loads, so the tile is tall and narrow.

@@ -218,7 +218,9 @@ class Strip:
             yield self._mr
 
 
-def list_microkernels(cpu: Cpu, instruction: MultiplyAdd, m: int, n: int) -> list[MicroKernel]:
+def list_microkernels(
+    cpu: Cpu, instruction: MultiplyAdd, m: int, n: int, with_slow: bool = False
+) -> list[MicroKernel]:
     """List the register tiles that fit in a CPU's registers, the quickest for an m x n result first."""
     lanes = count_lanes(cpu, instruction.accumulator)
     m, n = max(hint(m), 1), max(hint(n), lanes) if is_symbolic(n) else n
@@ -231,7 +233,7 @@ def list_microkernels(cpu: Cpu, instruction: MultiplyAdd, m: int, n: int) -> lis
         kernels.append(MicroKernel(instruction, 1, GEMV_VECTORS, lanes))
     # Loads take a share of the vector units from products of integers, so each broadcast must serve twice.
     fewest = 2 if instruction.k_pack > 1 and instruction.adds_apart and n > lanes else 1
-    for vectors in range(fewest, MAX_VECTORS + 1):
+    for vectors in range(1 if with_slow else fewest, MAX_VECTORS + 1):
         max_mr = min((cpu.vector_registers - vectors - reserved) // vectors, MAX_MR, m)
         for mr in range(max(1, max_mr - 2), max_mr + 1):
             kernels.append(MicroKernel(instruction, mr, vectors, lanes))

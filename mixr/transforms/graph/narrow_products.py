@@ -26,11 +26,14 @@ from mixr.dialects.migraphx.narrow_products import (
     find_splat,
     match_narrow_product,
 )
+from mixr.dialects.syntax import get_attr, location_of
 from mixr.dtypes import f32
 from mixr.frontend.builder import narrow_products
 from mixr.frontend.builder.assumptions import Assumptions
 from mixr.frontend.builder.narrow_products import Levels
 from mixr.frontend.builder.tensors import Tensor, TensorBuilder
+from mixr.schedules.common.space import parse_perf_configs
+from mixr.support.errors import Error, note
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,29 @@ class FoldQuantization(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in functions.graphs(op):
             ops = (x for x in function.body.ops if isinstance(x, mx.ContractionOp))
-            if found := [(x, operands) for x in ops if (operands := match_narrow_product(x))]:
+            found = [(x, operands) for x in ops if (operands := match_narrow_product(x))]
+            if found := [(x, pair) for x, pair in found if not _is_pinned_to_floats(x, function)]:
                 folder = _Folder(function)
                 for product, operands in found:
                     folder.fold(product, *operands)
                 folder.share_signed_levels()
                 _erase_unused(function)
+
+
+def _is_pinned_to_floats(op: Operation, function: FuncOp) -> bool:
+    """Tell whether a product's pin has former knob names, and so names a schedule of a float product."""
+    for holder in op, function:
+        try:
+            configs = parse_perf_configs(str(get_attr(holder, functions.PERF_CONFIG, "")))
+        except Error as error:
+            raise error.at(location_of(holder)) from None
+        if any(x.kind == "contract" and x.upgrade() != x for x in configs):
+            note(
+                f"@{function.sym_name.data} multiplies its quantized operands as floats, since its "
+                "perf_config has former knob names; without that, it would multiply their levels"
+            )
+            return True
+    return False
 
 
 class _Folder:
