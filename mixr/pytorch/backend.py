@@ -1,6 +1,5 @@
 """Compile a graph from Dynamo: trace it to functional ATen, and give mixr all of it that mixr can take."""
 
-import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain
@@ -23,6 +22,7 @@ from mixr.pytorch.recurrent import trace_recurrences_for
 from mixr.pytorch.segments import FrozenSegment, Runner, SegmentCompiler
 from mixr.pytorch.wrappers import (
     count_updates,
+    has_merged_inputs,
     list_updated_inputs,
     needs_wrapper,
     return_updated_inputs,
@@ -34,7 +34,9 @@ NEEDS_GRADIENTS = (
     "this graph needs gradients, and mixr only compiles for inference; "
     "call the model under torch.no_grad() or torch.inference_mode()"
 )
-OVERLAPS = "this graph updates an argument that overlaps another, and was traced for separate ones"
+OVERLAPS = (
+    "this graph updates an argument, and its arguments overlap otherwise than when it was traced"
+)
 
 
 class _NeedsGradients(Exception):
@@ -56,7 +58,7 @@ def compile_graph_module(
         machine_code.warm_up()
         with suppress(_NeedsGradients), garbage.collect_rarely(), keep_composites_whole():
             return _trace_and_compile(module, example_inputs, settings)
-    _report_fallback(NEEDS_GRADIENTS, settings)
+    settings.report_fallback(NEEDS_GRADIENTS)
     return module.forward
 
 
@@ -68,10 +70,13 @@ def _trace_and_compile(
 ) -> Callable[..., Any]:
     weight_ids = _find_weights(module, inputs) if options.freeze else set[int]()
     unwrapped, updated = list[Callable[..., Any]](), set[int]()
+    has_merged = False
     _inline_regions(module)
 
     def compile_functional(aten: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        nonlocal has_merged
         forward, partition = _compile_aten(aten, options, weight_ids)
+        has_merged = has_merged_inputs(len(inputs))
         updated.update(list_updated_inputs(len(inputs)))
         has_own_state = any(True for _ in chain(module.parameters(), module.buffers()))
         if (
@@ -90,10 +95,11 @@ def _trace_and_compile(
     )(module, inputs)
 
     def run_eagerly(*given: Any) -> Any:
-        _report_fallback(OVERLAPS, options)
+        options.report_fallback(OVERLAPS)
         return module.forward(*given)
 
-    return divert_overlaps(unwrapped[0] if unwrapped else wrapped, run_eagerly, inputs, updated)
+    compiled = unwrapped[0] if unwrapped else wrapped
+    return divert_overlaps(compiled, run_eagerly, inputs, updated, has_merged)
 
 
 def _inline_regions(module: fx.GraphModule) -> None:
@@ -111,12 +117,6 @@ def _inline_regions(module: fx.GraphModule) -> None:
 
 def _refuse_training(*_: Any) -> NoReturn:
     raise _NeedsGradients
-
-
-def _report_fallback(message: str, options: Options) -> None:
-    if options.strict:
-        raise Error(message)
-    warnings.warn(f"mixr: {message}. That runs in PyTorch.", stacklevel=1)
 
 
 def _find_weights(module: fx.GraphModule, inputs: Sequence[Any]) -> set[int]:
@@ -172,5 +172,5 @@ def _compile_segments(
                 raise
             raise Unsupported.of(dict.fromkeys(segment.graph.nodes, error.message)) from None
     if fallbacks:
-        _report_fallback(Unsupported.of(fallbacks).message, options)
+        options.report_fallback(Unsupported.of(fallbacks).message)
     return runners

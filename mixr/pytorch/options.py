@@ -1,5 +1,6 @@
 """Read the `options` that a user gives to `torch.compile`."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -37,3 +38,9 @@ class Options:
         if options.precision and not options.freeze:
             raise Error("int4 rounds a copy of the weights, so it needs the option 'freeze'")
         return options
+
+    def report_fallback(self, reason: str) -> None:
+        """Warn that something runs in PyTorch, or under `strict` refuse it."""
+        if self.strict:
+            raise Error(reason)
+        warnings.warn(f"mixr: {reason}. That runs in PyTorch.", stacklevel=1)

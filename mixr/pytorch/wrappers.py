@@ -52,7 +52,13 @@ def list_updated_inputs(input_count: int) -> list[int]:
     if not (context := TracingContext.try_get()) or not (facts := context.fw_metadata):
         return []
     updated = [i for i, x in enumerate(facts.input_info) if x.mutates_data]
-    return [*range(input_count)] if updated and len(facts.input_info) != input_count else updated
+    return [*range(input_count)] if updated and has_merged_inputs(input_count) else updated
+
+
+def has_merged_inputs(input_count: int) -> bool:
+    """Tell whether tracing has made one input of several that overlap."""
+    facts = context.fw_metadata if (context := TracingContext.try_get()) else None
+    return facts is not None and len(facts.input_info) != input_count
 
 
 def return_updated_inputs(graph: fx.Graph) -> None:

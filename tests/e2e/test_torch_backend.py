@@ -536,9 +536,27 @@ def test_arguments_may_overlap_only_in_a_later_call(device):
     compiled(x[:256].clone(), x[:256].clone())
     with warnings.catch_warnings(action="error"):
         compiled(x[256:], x[:256])
-    with pytest.warns(UserWarning, match="overlaps another"):
+    with pytest.warns(UserWarning, match="overlap otherwise"):
         compiled(x[:256], x[:256])
     assert torch.equal(x[:256], x[256:]) and x[0] == 255
+
+
+@pytest.mark.parametrize("traced", [4, 2], ids=["disjoint", "overlapping"])
+def test_views_of_one_storage_may_move_between_calls(traced):
+    def bump(a, b):
+        a.add_(1)
+        return b * 2
+
+    def call(function, start):
+        x = torch.arange(9.0)
+        return function(x[:4], torch.ones(4) if start is None else x[start : start + 4]), x
+
+    compiled = torch.compile(bump, backend="mixr", dynamic=False)
+    with warnings.catch_warnings(action="error"):
+        torch.testing.assert_close(call(compiled, traced), call(bump, traced))
+    with pytest.warns(UserWarning, match="overlap otherwise"):
+        for start in None, 0, 1, 5:
+            torch.testing.assert_close(call(compiled, start), call(bump, start))
 
 
 @pytest.mark.slow

@@ -121,3 +121,22 @@ def test_indices_on_the_host_are_uploaded(cuda, monkeypatch):
     x, at = torch.ones(4, 8), torch.tensor([0, 2])
     compiled = torch.compile(lambda at: x[at], backend="mixr", options={"target": "sm_90a"})
     assert at.data_ptr() not in watch(cuda, compiled, at)[0]
+
+
+@pytest.mark.slow
+def test_a_recurrent_layer_is_aligned_replayed_and_captured(cuda):
+    """cuDNN makes the weights views of one buffer, so they need not be aligned."""
+    module, x = nn.GRU(6, 5).eval(), torch.ones(9, 3, 6)
+    nn.utils.vector_to_parameters(torch.ones(195), module.parameters())
+    compiled = torch.compile(module, backend="mixr", options={"target": "sm_90a", "strict": True})
+    launches = set()
+    for _ in range(3):
+        seen, as_graph = watch(cuda, compiled, x)
+        assert x.data_ptr() in seen and not any(getattr(at, "offset", at) % 16 for at in seen)
+        launches.add(len(cuda.executed))
+    assert as_graph and not cuda.list_calls("cuStreamSynchronize")
+
+    cuda.executed.clear()
+    cuda.is_capturing, cuda.captures[STREAM] = True, []
+    compiled(x)
+    assert launches == {len(cuda.captures[STREAM])} and not cuda.executed

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.exc import BackendCompilerFailed
 from torch_calls import assert_like_eager, fresh_dynamo, programs  # noqa: F401
 
 from mixr.runtime.staged.program import find_stages
@@ -50,13 +51,23 @@ def test_a_packed_sequence_and_autocast_run_in_pytorch():
     packed = nn.utils.rnn.pack_padded_sequence(x, [4, 2])
     torch.testing.assert_close(compiled(packed)[1], module(packed)[1])
     module = nn.GRU(6, 5).eval()
-    with torch.autocast("cpu"):
+    with torch.autocast("cpu"), pytest.warns(UserWarning, match="is under autocast"):
         torch.testing.assert_close(torch.compile(module, backend="mixr")(x), module(x))
 
 
-def test_gradients_and_other_back_ends_are_left_to_pytorch():
+@pytest.mark.parametrize("dropout, reason", [(0, "needs gradients"), (0.5, "has dropout")])
+def test_a_layer_never_falls_back_in_silence(dropout, reason):
+    module, x = nn.GRU(6, 5, 2, dropout=dropout), torch.randn(3, 2, 6)
+    with torch.set_grad_enabled(not dropout):
+        with pytest.raises(BackendCompilerFailed, match=f"this recurrent layer {reason}"):
+            torch.compile(module, backend="mixr", options={"strict": True})(x)
+        with pytest.warns(UserWarning, match=f"this recurrent layer {reason}"):
+            torch.compile(module, backend="mixr")(x)
+
+
+def test_other_back_ends_are_left_as_they_were():
     module, x, graphs = nn.LSTM(6, 5), torch.randn(3, 2, 6), []
-    with torch.enable_grad(), pytest.raises(Exception, match="no recurrent layer with gradients"):
+    with torch.enable_grad(), pytest.raises(BackendCompilerFailed):
         compile_whole(module)(x)
     torch.compile(lambda x: module(x), backend=lambda graph, _: graphs.append(graph) or graph)(x)
     assert not graphs and not torch._dynamo.config.allow_rnn
