@@ -14,7 +14,7 @@ from test_split_reductions import pin
 import mixr
 from mixr import targets
 from mixr.backends.simulator.lanes import LaneGroup
-from mixr.dtypes import bf16, f32
+from mixr.dtypes import bf16, f32, i32
 
 MI300, MI350 = Device("gfx942", simulate=True), Device("gfx950", simulate=True)
 
@@ -27,6 +27,12 @@ def scaled_dot(m, n, k, block=32, scale="f8E8M0FNU"):
         for x in (m, n)
     )
     return g.text(g.quant_dot(a, g.swap(b), a_scales, g.swap(b_scales), dtype=f32))
+
+
+def transposed_bytes(side):
+    g = Graph()
+    a, b = (g.swap(g.argument((side, side), "i8")) for _ in "ab")
+    return g.text(g.quant_dot(a, b, dtype=i32))
 
 
 def list_instructions(program):
@@ -79,14 +85,15 @@ def test_an_mi300_takes_the_largest_tile_with_no_vector_arithmetic_on_addresses(
 @pytest.mark.parametrize(
     "device, make",
     [
-        (MI300, lambda: problems.gemm(4000, 4000, 4000)),
-        (MI300, lambda: problems.gemm(4096, 4096, 4096, dtype=bf16)),
-        (MI350, lambda: problems.convolution(64, 256, 256, 32, 3, 1)),
+        (MI300, lambda: problems.gemm(4000, 4000, 4000).text),
+        (MI300, lambda: problems.gemm(4096, 4096, 4096, dtype=bf16).text),
+        (MI350, lambda: problems.convolution(64, 256, 256, 32, 3, 1).text),
+        (MI300, lambda: transposed_bytes(4096)),
     ],
-    ids=["masked", "bf16", "padded"],
+    ids=["masked", "bf16", "padded", "bytes"],
 )
 def test_two_waves_leave_enough_registers(device, make):
-    (kernel,) = device.compile(make().text).kernels
+    (kernel,) = device.compile(make()).kernels
     assert read_resource(kernel.assembly, "vgpr_spill_count") == 0
 
 
@@ -111,11 +118,12 @@ def test_a_softmax_tests_no_score_for_nan():
 # ---- Filling the chip
 
 
-@pytest.mark.quick(2)
+@pytest.mark.quick(3)
 @pytest.mark.parametrize(
     "make",
     [
         lambda: problems.gemm(64, 64, 4096),
+        lambda: problems.attention(1, 8, 1, 128, keys=4096, shared=1),
         lambda: problems.gemm(128, 128, 10000),
         problems.PROBLEMS["odd-gemm-deep"],
         problems.PROBLEMS["odd-attn-decode-one"],

@@ -49,7 +49,7 @@ TILE = 128
 """A GEMM's or an attention's tile of this side uses the matrix instructions well."""
 MIN_PART = 256
 """A part of a GEMM's k, or of an attention's keys, is at least this long."""
-DEEP_SUM, MIN_FILL, MIN_PART_TO_FILL = 4096, 2 / 3, 128
+DEEP_SUM, MIN_FILL, MIN_PART_TO_FILL = 4096, 2 / 3, 64
 """On AMD, a sum this long should have blocks for this share of the chip, with parts no shorter."""
 WIDE_HEAD = 256
 """With a longer head, a fused attention loads its queries again, or computes its scores again."""

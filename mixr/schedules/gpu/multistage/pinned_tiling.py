@@ -36,6 +36,8 @@ REGISTERS_PER_PADDED_VECTOR = 12
 """A vector of a padded operand, such as a convolution's image, keeps this many for its index."""
 WORK_REGISTERS = 16
 """An operand that is computed needs about this many more."""
+TRANSPOSED_BYTES_REGISTERS = 8
+"""LLVM takes about this many more where the threads transpose bytes for A, though not for B."""
 MAX_EPILOGUE_REGISTERS = 32
 """An epilogue should take only so many of a thread's results at a time."""
 MIN_SIDE_TO_HALVE = 128
@@ -101,6 +103,7 @@ class PinnedGemmTiling(MultistageGemmTiling):
         if is_transposed_by_threads:  # It has a load for each k of a vector, and reorders all.
             vectors = max(vectors, 16 // dtype.bytes)
             count += 16 // dtype.bytes
+            count += TRANSPOSED_BYTES_REGISTERS * (dtype.bytes == 1 and operand is self.lhs)
         lengths = (operand.block_mn, operand.mn_axes), (operand.block_k, operand.k_axes)
         if any(load.predicate for load in loads):
             count += REGISTERS_PER_PADDED_VECTOR * vectors
