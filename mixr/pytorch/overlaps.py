@@ -3,7 +3,7 @@
 Dynamo has no guard for this, and kernels would read what they have already overwritten.
 """
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from itertools import combinations
 from typing import Any
 
@@ -38,16 +38,19 @@ def divert_overlaps(
     }
     pick = make_picker(watched)
 
-    def is_new_overlap(inputs: Sequence[Any], i: int, j: int) -> bool:
+    def has_new_overlap(inputs: Sequence[Any]) -> bool:
         """Views that interleave as they did when traced are known to have no element in common."""
-        a, b = inputs[i], inputs[j]
-        return _may_overlap(a, b) and a.data_ptr() - b.data_ptr() != distances.get((i, j))
+        return any(
+            inputs[i].data_ptr() - inputs[j].data_ptr() != distances.get((i, j))
+            for i, j in _list_overlaps(inputs, watched)
+            if (i, j) in places
+        )
 
     def call(*inputs: Any) -> Any:
         if merged and any(_relate_views(inputs[i], inputs[j]) != places[i, j] for i, j in merged):
             return fallback(*inputs)
         storages = {*map(UntypedStorage.data_ptr, map(Tensor.untyped_storage, pick(inputs)))}
-        if len(storages) < len(watched) and any(is_new_overlap(inputs, *pair) for pair in pairs):
+        if len(storages) < len(watched) and has_new_overlap(inputs):
             return fallback(*inputs)
         return compiled(*inputs)
 
@@ -67,10 +70,15 @@ def _is_argument(x: Any) -> bool:
     return is_plain and not hasattr(x, "_dynamo_static_input_type")
 
 
-def _may_overlap(a: Tensor, b: Tensor) -> bool:
-    return a.data_ptr() < _find_end(b) and b.data_ptr() < _find_end(a)
+def _list_overlaps(inputs: Sequence[Any], positions: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """Yield the pairs of positions, the lower first, whose tensors span some of the same memory."""
+    begun: list[tuple[int, int]] = []
+    for start, i in sorted((inputs[i].data_ptr(), i) for i in positions if inputs[i].numel()):
+        begun = [(end, j) for end, j in begun if end > start]
+        yield from ((min(i, j), max(i, j)) for _, j in begun)
+        begun.append((_find_end(inputs[i]), i))
 
 
 def _find_end(x: Tensor) -> int:
     span = 1 + sum(stride * (n - 1) for n, stride in zip(x.shape, x.stride()))
-    return x.data_ptr() + span * x.element_size() if x.numel() else 0
+    return x.data_ptr() + span * x.element_size()
