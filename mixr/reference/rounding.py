@@ -5,7 +5,7 @@ this file adds what depends on the target. `estimates` carries the errors throug
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -47,6 +47,10 @@ DRIFT_SHARE = 0.3
 """A sum that is cut loses about this share of the most that it could."""
 TF32_EPSILON = 2.0**-10
 WINOGRAD_TILE = 4
+WINOGRAD_PROFILE = 1.3, 0.7, 0.7, 1.2
+"""Each row or column of a tile has this share of its RMS error, so the corners have the most."""
+WINOGRAD_COHERENCE = 0.7
+"""Equal taps add up in step in the transform, which adds this share to the square of that error."""
 
 
 @dataclass(frozen=True)
@@ -201,6 +205,7 @@ class Rounding:
         is_three_by_three = isinstance(op, mx.AnyConvolutionOp) and op.inputs[1].shape[2:] == (3, 3)
         if self.numerics.winograd and is_three_by_three:
             error = combine(error, WINOGRAD * dtype.epsilon * _spread_over_tiles(wander))
+            error = error * _weigh_tile_edges(drop_non_finite(operands[1]), error.shape[-2:])
         return error
 
     def find_drift(self, op: mx.ContractionOp) -> float:
@@ -315,6 +320,15 @@ def _find_flushed_terms(op: mx.ContractionOp, operands: list[Array]) -> Array:
     a, b = (drop_non_finite(x) for x in operands)
     small_a, small_b = (np.where(np.abs(x) < f16.finfo.tiny, x, 0) for x in (a, b))
     return combine(op.sum_in_quadrature(small_a, b), op.sum_in_quadrature(a, small_b))
+
+
+def _weigh_tile_edges(filters: Array, sides: Sequence[int]) -> Array:
+    """Return how many times the usual error each pixel has, by its place in a Winograd tile."""
+    rows, columns = (np.resize(WINOGRAD_PROFILE, n) for n in sides)
+    taps = np.asarray(filters, np.float64) / (np.abs(filters).max(initial=0) or 1)
+    coherent, total = (taps.mean((2, 3)) ** 2).sum(1), (taps**2).mean((2, 3)).sum(1)
+    share = np.max(coherent / np.where(total > 0, total, 1), initial=0)
+    return np.maximum(1, np.outer(rows, columns)) * math.sqrt(1 + WINOGRAD_COHERENCE * share)
 
 
 def _spread_over_tiles(sizes: Array) -> Array:

@@ -336,3 +336,15 @@ def test_a_sum_over_many_taps_is_made_in_short_parts():
     text = g.text(g.convolution(*(g.argument(shape, f32) for shape in shapes), **window))
     inputs = [np.random.default_rng(0).random(shape, "f4") for shape in shapes]
     assert mixr.verify(text, inputs, target="cpu", rtol=7e-7).passed
+
+
+def test_the_corners_of_winograd_tiles_are_within_their_bounds():
+    """With many channels, they have nearly twice the error of the average pixel."""
+    g, window = Graph(), {"stride": [1, 1], "dilation": [1, 1], "padding": [0] * 4, "group": 1}
+    shapes, random = [(1, 256, 34, 34), (64, 256, 3, 3)], np.random.default_rng(0)
+    module = mlir.parse(g.text(g.convolution(*(g.argument(x, "f32") for x in shapes), **window)))
+    (function,) = functions.entry_points(module)
+    with_weights(function)
+    function.attributes["perf_config"] = StringAttr("v1:cpu:contract:winograd=4")
+    inputs = [random.standard_normal(shape, np.float32) + i for i, shape in enumerate(shapes)]
+    check(mlir.text_of(module), CPU, inputs=inputs)
