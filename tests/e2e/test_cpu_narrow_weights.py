@@ -210,3 +210,20 @@ def test_a_quantizer_rounds_ties_to_even_and_saturates(dtype, zero):
     expected = np.nan_to_num(np.clip(np.rint(values) + zero, low, low + 255))
     quantized, restored = mixr.compile(text, "cpu")(values)
     assert (quantized == expected).all() and (restored == expected - zero).all()
+
+
+@pytest.mark.few(2)
+@pytest.mark.quick(1)
+@pytest.mark.parametrize("target, tile", [("avx2", 4), ("avx512", 2)])
+@pytest.mark.parametrize("shape, outputs", [((2, 33, 9, 14), 41), ((1, 64, 12, 12), 64)])
+def test_winograd_keeps_quantized_weights_narrow(shape, outputs, target, tile):
+    g, window = Graph(), {"stride": [1, 1], "dilation": [1, 1], "padding": [1, 0, 2, 1], "group": 1}
+    x, depth = g.argument(shape, "f32"), shape[1] * 9
+    w = dequantized(g, g.argument((outputs, depth), "i8"), depth, "f32", has_zero=True)
+    y = g.convolution(x, g.reshape(w, outputs, shape[1], 3, 3), **window)
+    module, function, inputs = parse_with_weights(g.text(y))
+    function.attributes["perf_config"] = StringAttr(f"v1:{target}:contract:winograd={tile}")
+    with checked_accesses():
+        program = check(mlir.text_of(module), Device(target, simulate=True), inputs=inputs)
+    assert knobs(program)["winograd"] == tile
+    assert sum(x.bytes for x in list_packings(plan_of(program))) < 4 * outputs * depth

@@ -82,6 +82,8 @@ class CpuCosts(CostModel):
     """This takes one vector through the input transform or the output transform."""
     winograd_filter_transform: float
     """This transforms one vector of integer filters, which each task does again."""
+    winograd_quantized_filter: float
+    """This makes one vector of one element of a transformed filter, from decoded weights."""
     winograd_cache_share: float
     """A Winograd task may fill this fraction of L2 at no cost."""
     winograd_weight_cache_share: float

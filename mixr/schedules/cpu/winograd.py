@@ -16,6 +16,7 @@ tile, so a task that meets one is done again as a direct convolution.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -151,38 +152,8 @@ class WinogradTiles:
         return [partial(read, b.bind_variable(tile, self.tile_count)) for tile in clamped]
 
 
-class _WinogradConv(WinogradTiles):
-    """This class emits the two kernels of a convolution of floats."""
-
-    def __init__(self, blocking: CacheBlocking, m: int):
-        super().__init__(blocking, m, f32)
-        runs, width = blocking.prepacked_n
-        self.weight_block_size = self.channels.size * width
-        self.weight_blocks = num_points(self.spec.batch) * runs * self.area
-        type = buffer_type(f32, self.weight_blocks * self.weight_block_size)
-        self.weights = host.AllocOp(type, constant=True)
-
-    def build_filter_transform(self) -> ScheduledKernel:
-        """Build the kernel that transforms the filter, in f64, and packs it in panels."""
-        evaluator, (runs, width) = CpuEvaluator(self.problem.cpu), self.blocking.prepacked_n
-        b, lane = evaluator.b, RegisterAxis("z", min(4, self.blocking.microkernel.lanes))
-        shape = [num_points(self.spec.batch), runs, self.channels.size]
-        with b.parallel(math.prod(shape)) as task, b.loop(width // lane.extent) as vector:
-            batch, run, channel = delinearize(task, shape)
-            column = vector * lane.extent + lane.expr
-            point = Point().along(self.spec.batch, batch).along(self.channels.group, channel)
-            point = point.along(self.spec.n, run * width + column)
-
-            def read(y: Expr, x: Expr) -> Value:
-                return self._load_weight(evaluator, point, (y, x)).to(f64).broadcast([lane])
-
-            def write(y: Expr, x: Expr, value: Value) -> None:
-                block = self.blocking.number_prepacked_run(batch, run, y * self.side + x, self.area)
-                self._lay_out_panels(evaluator, block).store(channel, column, value.to(f32))
-
-            transform = partial(transform_filter, self.points)
-            transform_tile(evaluator, transform, TAPS, self.side, read, write)
-        return ScheduledKernel(b, math.prod(shape))
+class FloatWinograd(WinogradTiles, ABC):
+    """This class emits a convolution of floats. A subclass supplies the transformed filter."""
 
     def compute_block(self, task: Expr) -> None:
         """Compute and store one block of pixels and output channels."""
@@ -219,6 +190,7 @@ class _WinogradConv(WinogradTiles):
             repair_rows(evaluator, spec.terms, acc, rows, n_span, self.lane.extent)
         self.problem.epilogue.store_block(evaluator, point, m_box, n_span, acc)
 
+    @abstractmethod
     def _multiply(
         self,
         task: Expr,
@@ -229,25 +201,6 @@ class _WinogradConv(WinogradTiles):
         n_span: Span,
     ) -> None:
         """Run one GEMM over the channels for each element of a transformed tile."""
-        b, blocking, microkernel = self.b, self.blocking, self.blocking.microkernel
-        mr = microkernel.mr
-        with b.loop(self.area) as element, loop_in_steps(b, tiles, self.tile_count, mr) as number:
-            strip = Strip(b, microkernel, number, tiles, self.tile_count)
-            block = blocking.number_rhs_block(b, task, element, self.area)
-            panels = self._lay_out_panels(self.evaluator, block)
-            next_block = blocking.number_next_rhs_block(b, task, element, self.area)
-            start = b.bind_variable(next_block, 2 * self.weight_blocks) * self.weight_block_size
-            prefetcher = blocking.make_prefetcher(panels, start, prefetching_tiles)
-            lhs_rows = self.read_strip(inputs, element, strip.first, tiles)
-            with loop_over_span(b, n_span, microkernel.nr) as panel:
-                prefetch = prefetcher.make_prefetch(number, panel)
-                for height in strip.branch_on_height():
-                    sums = microkernel.multiply(
-                        b, [self.channels], panel, lhs_rows[:height], panels.load, prefetch
-                    )
-                    for r, row in enumerate(sums):
-                        for column, value in zip(microkernel.list_columns(panel), row):
-                            products.store((strip.first + r) * self.area + element, column, value)
 
     def _transform_outputs(
         self,
@@ -304,13 +257,76 @@ class _WinogradConv(WinogradTiles):
                     pixel = patch.load(dict(zip(patch.groups, position)))
                     acc.store(row, column, pixel.fma(weight, acc.load(row, column)))
 
+    def _load_weight(self, evaluator: CpuEvaluator, point: Point, taps: Sequence[Expr]) -> Value:
+        for axis, tap in zip(self.problem.conv_axes, taps):
+            point = point.along([axis.tap], tap)
+        return evaluator.evaluate_padded(cast(self.spec.rhs, f32), point, point.in_bounds)
+
+
+class _WinogradConv(FloatWinograd):
+    """Its filter is transformed once, by a kernel of its own."""
+
+    def __init__(self, blocking: CacheBlocking, m: int):
+        super().__init__(blocking, m, f32)
+        runs, width = blocking.prepacked_n
+        self.weight_block_size = self.channels.size * width
+        self.weight_blocks = num_points(self.spec.batch) * runs * self.area
+        type = buffer_type(f32, self.weight_blocks * self.weight_block_size)
+        self.weights = host.AllocOp(type, constant=True)
+
+    def build_filter_transform(self) -> ScheduledKernel:
+        """Build the kernel that transforms the filter, in f64, and packs it in panels."""
+        evaluator, (runs, width) = CpuEvaluator(self.problem.cpu), self.blocking.prepacked_n
+        b, lane = evaluator.b, RegisterAxis("z", min(4, self.blocking.microkernel.lanes))
+        shape = [num_points(self.spec.batch), runs, self.channels.size]
+        with b.parallel(math.prod(shape)) as task, b.loop(width // lane.extent) as vector:
+            batch, run, channel = delinearize(task, shape)
+            column = vector * lane.extent + lane.expr
+            point = Point().along(self.spec.batch, batch).along(self.channels.group, channel)
+            point = point.along(self.spec.n, run * width + column)
+
+            def read(y: Expr, x: Expr) -> Value:
+                return self._load_weight(evaluator, point, (y, x)).to(f64).broadcast([lane])
+
+            def write(y: Expr, x: Expr, value: Value) -> None:
+                block = self.blocking.number_prepacked_run(batch, run, y * self.side + x, self.area)
+                self._lay_out_panels(evaluator, block).store(channel, column, value.to(f32))
+
+            transform = partial(transform_filter, self.points)
+            transform_tile(evaluator, transform, TAPS, self.side, read, write)
+        return ScheduledKernel(b, math.prod(shape))
+
+    def _multiply(
+        self,
+        task: Expr,
+        inputs: ScratchMatrix,
+        products: ScratchMatrix,
+        tiles: Value | int,
+        prefetching_tiles: Value | int,
+        n_span: Span,
+    ) -> None:
+        b, blocking, microkernel = self.b, self.blocking, self.blocking.microkernel
+        mr = microkernel.mr
+        with b.loop(self.area) as element, loop_in_steps(b, tiles, self.tile_count, mr) as number:
+            strip = Strip(b, microkernel, number, tiles, self.tile_count)
+            block = blocking.number_rhs_block(b, task, element, self.area)
+            panels = self._lay_out_panels(self.evaluator, block)
+            next_block = blocking.number_next_rhs_block(b, task, element, self.area)
+            start = b.bind_variable(next_block, 2 * self.weight_blocks) * self.weight_block_size
+            prefetcher = blocking.make_prefetcher(panels, start, prefetching_tiles)
+            lhs_rows = self.read_strip(inputs, element, strip.first, tiles)
+            with loop_over_span(b, n_span, microkernel.nr) as panel:
+                prefetch = prefetcher.make_prefetch(number, panel)
+                for height in strip.branch_on_height():
+                    sums = microkernel.multiply(
+                        b, [self.channels], panel, lhs_rows[:height], panels.load, prefetch
+                    )
+                    for r, row in enumerate(sums):
+                        for column, value in zip(microkernel.list_columns(panel), row):
+                            products.store((strip.first + r) * self.area + element, column, value)
+
     def _lay_out_panels(self, evaluator: CpuEvaluator, block: Expr) -> PackedPanels:
         """Describe the block of transformed weights that has this number."""
         buffer, start = evaluator.b.argument(self.weights.result), block * self.weight_block_size
         width = self.problem.shared_width or self.blocking.microkernel.nr
         return PackedPanels(evaluator, buffer, start, [self.channels], width)
-
-    def _load_weight(self, evaluator: CpuEvaluator, point: Point, taps: Sequence[Expr]) -> Value:
-        for axis, tap in zip(self.problem.conv_axes, taps):
-            point = point.along([axis.tap], tap)
-        return evaluator.evaluate_padded(cast(self.spec.rhs, f32), point, point.in_bounds)

@@ -26,6 +26,7 @@ from mixr.schedules.cpu.gemm_space import (
 )
 from mixr.schedules.cpu.integer_ranges import fits
 from mixr.schedules.cpu.integer_winograd import MAX_CHANNELS, TILE, build_integer_winograd
+from mixr.schedules.cpu.quantized_winograd import build_quantized_winograd
 from mixr.schedules.cpu.winograd import INTERPOLATION_POINTS, TAPS, build_winograd
 
 MIN_CHANNELS = 16
@@ -46,13 +47,13 @@ def estimate_candidates(problem: CpuGemmProblem) -> Iterator[RankedCandidate]:
         return
     k_grid = BlockGrid.fit(problem.k_groups, num_points(spec.k))
     limits = SYMBOLIC_TILES_PER_TASK if is_symbolic(num_points(spec.m)) else TILES_PER_TASK
+    build = build_quantized_winograd if problem.quantized else build_winograd
     for m in INTERPOLATION_POINTS:
         for m_grid in dict.fromkeys(_fit_m_grid(problem, m, tiles) for tiles in limits):
             microkernel = list_problem_microkernels(problem, m_grid.size // m**2)[0]
             for n_grid in list_n_grids(problem, microkernel, BLOCK_N_SIZES):
                 blocking = CacheBlocking(problem, microkernel, m_grid, n_grid, k_grid).spread()
-                build = partial(build_winograd, blocking, m)
-                candidate = Candidate(list_knobs(blocking, winograd=m), build)
+                candidate = Candidate(list_knobs(blocking, winograd=m), partial(build, blocking, m))
                 yield RankedCandidate(_estimate_cycles(blocking.typical, m), candidate)
 
 
@@ -97,7 +98,7 @@ def _estimate_integer_cycles(blocking: CacheBlocking) -> float:
 def _is_three_by_three(problem: CpuGemmProblem) -> bool:
     """Tell whether a GEMM is a dense 3x3 convolution, with constant weights and stride 1."""
     spec, axes = problem.spec, problem.conv_axes
-    if len(axes) != 2 or problem.is_depthwise or problem.dequantizes_weights:
+    if len(axes) != 2 or problem.is_depthwise:
         return False
     if any(axis.tap.extent != TAPS or axis.stride != 1 or axis.dilation != 1 for axis in axes):
         return False
@@ -140,6 +141,10 @@ def _estimate_cycles(blocking: CacheBlocking, m: int) -> float:
         per_weight = COSTS.copy
     shorter, longer = sorted((multiplying, per_weight * channels * block_n))
     cycles = area * (longer + COSTS.winograd_unhidden_fraction * shorter)
+    if blocking.problem.quantized:  # It fetches little, but transforms its filters itself.
+        vectors = channels * block_n / microkernel.lanes
+        cycles = area * (multiplying + COSTS.winograd_quantized_filter * vectors)
+        cycles += COSTS.decode * TAPS**2 * channels * block_n
 
     # Each channel of a tile, in or out, is transformed once and copied twice.
     per_channel = COSTS.winograd_transform * area / count_lanes(cpu) + 2 * COSTS.copy * m * m
@@ -149,6 +154,7 @@ def _estimate_cycles(blocking: CacheBlocking, m: int) -> float:
     cycles *= COSTS.estimate_cache_slowdown(
         working_set, cpu.cache_bytes, COSTS.winograd_cache_share
     )
-    room_for_weights = COSTS.winograd_weight_cache_share * cpu.cache_bytes
-    cycles *= max(1, f32.bytes * channels * block_n / room_for_weights) ** 0.5
+    if not blocking.problem.quantized:
+        room_for_weights = COSTS.winograd_weight_cache_share * cpu.cache_bytes
+        cycles *= max(1, f32.bytes * channels * block_n / room_for_weights) ** 0.5
     return COSTS.estimate_makespan(cycles * blocking.tasks, blocking.tasks, cpu.threads)
