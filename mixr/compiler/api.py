@@ -86,12 +86,14 @@ def compile(
     compile_with = defer_compile(chosen, keep, user_passes, shapes, dims, resources)
     if precision not in QUANTIZED:
         return compile_with(chip, precision, simulate)
-    from mixr.compiler.quantizing import find_recipe, read_calibration
+    from mixr.compiler.quantizing import find_recipe, note_poor_result, read_calibration
 
     found = find_recipe(precision, chip, compile_with, read_calibration(calibration), max_error)
     program = found.program if not simulate else None
     program = program or compile_with(chip, found.recipe, simulate)
     record_quantization_error(program, found.recipe.error)
+    if max_error is None:
+        note_poor_result(program, found.recipe)
     return program
 
 

@@ -11,13 +11,16 @@ from mixr.compiler.calibration import (
     measure_error,
     measure_scales,
 )
+from mixr.compiler.quantization_report import report_quantization
 from mixr.runtime import arrays, gpu
 from mixr.runtime.arrays import Array
 from mixr.runtime.program import Program
-from mixr.support.errors import Error
+from mixr.support.errors import Error, note
 from mixr.transforms.quantize.layers import Key
 from mixr.transforms.quantize.recipe import FULL, Choice, QuantizationRecipe
 
+LARGE_ERROR = 0.5
+"""Without a budget, a greater relative error than this gets a note."""
 Compile = Callable[[targets.Target, QuantizationRecipe | None], Program]
 """This compiles the model for a target, by a recipe or as it is."""
 ReadCalls = Callable[[Program], Iterable[Any]]
@@ -62,6 +65,20 @@ def find_recipe(
         if _is_within(found := measure(recipe), max_error):
             return found
     return _widen_until_within(recipe, measure_costs(recipe, samples), measure, max_error)
+
+
+def note_poor_result(program: Program, recipe: QuantizationRecipe) -> None:
+    """Tell the user if calibration has shown that a program is useless, or that nothing is narrow."""
+    if recipe.error is None:
+        return
+    if recipe.error > LARGE_ERROR:
+        note(f"{recipe.summarize()}; give max_error to keep the costliest layers wider")
+    elif (report := report_quantization(program, recipe.error)) and all(
+        layer.width not in recipe.narrow_widths for layer in report.layers
+    ):
+        reasons = [layer.reason for layer in report.layers if layer.reason]
+        cause = f"; the first stays wider, since {reasons[0]}" if reasons else ""
+        note(f"no product was quantized to {recipe}{cause}")
 
 
 def _is_within(found: Quantized, max_error: float) -> bool:

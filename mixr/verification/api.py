@@ -16,7 +16,7 @@ from mixr.runtime.program import Program, plan_of, specialize
 from mixr.runtime.staged.program import driver_of, find_stages, trace_stages
 from mixr.support.errors import Error, escape_unprintable, report_resource_errors
 from mixr.targets import Target
-from mixr.transforms.graph.precision import QUANTIZED, check_request
+from mixr.transforms.graph.precision import QUANTIZED, Precision, check_budget, check_request
 from mixr.transforms.pipeline_parser import Passes, resolve_passes
 from mixr.verification import subjects
 from mixr.verification.checks import run_checks
@@ -94,6 +94,8 @@ def verify(
     dims: Mapping[str, int | Sequence[int]] | None = None,
     kernel: Callable[..., Any] | None = None,
     kernel_device: Any = None,
+    calibration: Iterable[Any] | None = None,
+    max_error: float | None = None,
 ) -> Report:
     """Check a source, a compiled program or your own `kernel` against the reference.
 
@@ -104,17 +106,25 @@ def verify(
     own = None if kernel is None else UserKernel(kernel, kernel_device)
     tolerances = UserTolerances(atol=atol, rtol=rtol, rms=rms)
     keep = check_request(precision, keep)
-    if precision in QUANTIZED:
-        raise Error(f"to verify {precision}, give the program that mixr.compile makes with it")
+    check_budget(precision, calibration is not None, max_error)
+    if precision in QUANTIZED and formats.is_torch_module(source):
+        raise Error(f"to verify a module in {precision}, give torch.export.export(module, inputs)")
     user_passes = resolve_passes(passes)
     if not isinstance(seed, int) or seed < 0:
         raise Error(f"seed must be an integer that is not negative, but is {seed!r}")
     request = _read_request(dims)
 
-    def make_settings(chip: Target) -> CompileSettings:
+    def make_settings(chip: Target, graph: Any = source) -> CompileSettings:
+        fitted: Precision | None = precision
+        if precision in QUANTIZED:
+            from mixr.compiler.quantizing import find_recipe, read_calibration
+
+            compile_with = compiler.defer_compile(graph, keep, user_passes)
+            calls = read_calibration(calibration)
+            fitted = find_recipe(precision, chip, compile_with, calls, max_error).recipe
         # A user's kernel takes only the numerics of the target, so that chip need not be here.
         is_simulated = simulate or (own is not None and needs_simulation(chip))
-        return CompileSettings(chip, is_simulated, precision, user_passes)
+        return CompileSettings(chip, is_simulated, fitted, user_passes)
 
     if isinstance(source, Program):
         if (target, function, shapes, precision, simulate) != ("auto", None, None, None, False):
@@ -140,7 +150,7 @@ def verify(
         module = compiler.read_source(source)
         products.keep_in_module(module, keep)
         chosen = functions.select(module, function)
-        settings = make_settings(compiler.choose_target(chosen, target))
+        settings = make_settings(compiler.choose_target(chosen, target), chosen)
         given = _name_arrays(inputs, [*subjects.read_input_shapes(chosen)], "input")
         subject = subjects.compile_graph(
             chosen, settings, _add_shapes(request, given), shapes or {}

@@ -197,3 +197,22 @@ def test_variants_for_an_open_batch_may_share_a_packed_filter(capsys):
     program = mixr.compile(model, "sm_90a", precision="int8", simulate=True, calibration=[x])
     assert relative_error(program(x)[0], peer(model, {"x": x})[0]) < 0.03
     assert "compiles again" not in capsys.readouterr().err
+
+
+@pytest.mark.quick(1)
+@pytest.mark.parametrize(
+    "options", [{"precision": "int8", "calibration": [draw()]}, {"precision": "int4"}]
+)
+def test_verify_quantizes_a_model_and_reports_the_loss(options):
+    report = mixr.verify(perceptron(), draw(), target="cpu", **options)
+    assert report and f"loss of {options['precision']} against f32" in str(report)
+
+
+@pytest.mark.quick(1)
+@pytest.mark.parametrize(
+    "outlier, factor, words", [(1, 0, "no product was quantized"), (1e6, 1, "give max_error")]
+)
+def test_a_poor_result_gets_a_note(outlier, factor, words, capsys):
+    calls = [draw()["x"] * factor]
+    mixr.compile(perceptron(outlier=outlier), "cpu", precision="int8", calibration=calls)
+    assert words in capsys.readouterr().err

@@ -17,7 +17,7 @@ SIGNATURES = {
     "load_plugin": "path",
     "verify": "source, inputs=None, *, target='auto', function=None, shapes=None, precision=None, "
     "simulate=False, seed=0, atol=None, rtol=None, rms=None, expected=None, against=(), keep=(), "
-    "passes=(), dims=None, kernel=None, kernel_device=None",
+    "passes=(), dims=None, kernel=None, kernel_device=None, calibration=None, max_error=None",
 }
 MEMBERS = (
     "infer_outputs input_names inputs kernels launch output_names outputs quantization run save"
