@@ -134,7 +134,7 @@ def prepare(flags: argparse.Namespace, name: str, folder: Path) -> Callable[[], 
         graphs[label] = captured(lambda _, run=run: run(tokens, position, caches), 1)
     moved = sum(x.nbytes for x in model.parameters()) + sum(x[:, :, :CACHED].nbytes for x in caches)
 
-    def measure(_kept_alive: object = contenders) -> Row:
+    def measure(_kept_alive: object = (contenders, tokens, position, caches)) -> Row:
         times = race({label: graph for label, (graph, _) in graphs.items()}, 1) | time_session()
         return times | {"error": error, "bytes": None if problem.precision else moved}
 

@@ -104,7 +104,7 @@ def main() -> int:
     for name, source in sources(given):
         inputs, expected = unquantized[name] = peer_results(source)
         noise = 0.0
-        if name.endswith("-int8"):  # Its bound is how far quantising moved onnxruntime's result.
+        if name.endswith("-int8"):  # Its bound is how far quantizing moved onnxruntime's result.
             noise = relative_error(expected, unquantized[name.removesuffix("-int8")][1])
         for label in given.precisions.split(",")[: 1 if noise else None]:
             precision, start = None if label == "f32" else label, time.perf_counter()

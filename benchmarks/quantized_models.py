@@ -1,7 +1,7 @@
 """Time ResNet-50 in int8 and BERT-base in fp8 against mixr's own fp16: python benchmarks/quantized_models.py
 
 Both programs come from one ONNX export of a model of networks.py, and take turns at the card. The
-quantised one is calibrated on one batch, and its error from the fp16 one is measured on another.
+quantized one is calibrated on one batch, and its error from the fp16 one is measured on another.
 The weights are random, so that error only checks the kernels: see quantized_errors.py for accuracy.
 """
 
@@ -66,7 +66,7 @@ def main() -> int:
     parser.add_argument("--json", type=Path, help="also write the figures here")
     given, rows = parser.parse_args(), dict[str, Row]()
     print(
-        "| Model | Precision | fp16, us | Quantised, us | Ratio | Error |\n|---|---|--:|--:|--:|--:|"
+        "| Model | Precision | fp16, us | Quantized, us | Ratio | Error |\n|---|---|--:|--:|--:|--:|"
     )
     names = list(PRECISIONS)
     for name, row in take_turns(names, partial(prepare, given.target), len(names), given.timeout):

@@ -144,12 +144,17 @@ def _invert(
     in_row = place - flatten(rows) * count
     if result.offset != flatten(own_rows) * count + column:
         return None
-    if num_points(rows) != num_points(own_rows) or in_row.is_symbolic or in_row.vars != {*columns}:
+    if (
+        num_points(rows) != num_points(own_rows)
+        or in_row.is_symbolic
+        or in_row.vars != frozenset(columns)
+    ):
         return None
     if not RangeCheck(in_row, count).always:
         return None
 
-    values, checks, rest = delinearize_onto(flatten(own_rows), rows), [], column - place.constant
+    values, rest = delinearize_onto(flatten(own_rows), rows), column - place.constant
+    checks: list[RangeCheck] = []
     for number, axis in enumerate(columns):
         inner = sum((x.expr * strides[x] for x in columns[number + 1 :]), ZERO)
         if strides[axis] <= inner.bounds[1]:

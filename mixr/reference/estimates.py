@@ -293,7 +293,7 @@ def tighten_errors(estimate: Estimate, probes: Sequence[Array]) -> Estimate:
     """Lower the errors to what the probes show of each element, its row and its column.
 
     Derived errors allow for every step that might be taken, so they compound through a deep graph
-    of quantisers, far beyond what really happens.
+    of quantizers, far beyond what really happens.
     """
     with np.errstate(all="ignore"):
         changes = np.stack([np.where(x == estimate.real, 0, x - estimate.real) for x in probes])

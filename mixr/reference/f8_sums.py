@@ -22,7 +22,7 @@ MAX_FOLLOWED, MAX_PARTS = 1 << 24, 8
 
 
 def multiplies_f8(op: mx.ContractionOp) -> bool:
-    """Tell whether both operands, or the levels that they are dequantised from, have one f8 type of OCP's."""
+    """Tell whether both operands, or the levels that they are dequantized from, have one f8 type of OCP's."""
     return {x.dtype for x in match_narrow_product(op) or op.inputs} in ({f8e4m3}, {f8e5m2})
 
 

@@ -68,7 +68,7 @@ def run_in_onnxruntime(
         raise Error("a second opinion from onnxruntime needs it: pip install onnxruntime") from None
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
-    # Its rewrites change results: one quantises the activations of a dequantised weight's product.
+    # Its rewrites change results: one quantizes the activations of a dequantized weight's product.
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     # Without VNNI, its quicker products of 8-bit integers saturate.
     options.add_session_config_entry("session.x64quantprecision", "1")

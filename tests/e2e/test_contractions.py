@@ -410,7 +410,7 @@ def test_generated_inputs_do_not_overflow_an_exp_between_two_dots(device):
     check(g.text(g.dot(weights, g.argument((48, 16)))), device, kernels=1)
 
 
-def test_a_quantised_convolution_from_end_to_end(device):
+def test_a_quantized_convolution_from_end_to_end(device):
     g, (image, filter, settings) = Graph(), WINDOWS["3x3"]
     y = g.quant_convolution(g.argument(image, i8), g.argument(filter, i8), dtype=i32, **settings)
     y = g.relu(g.dequantizelinear(y, g.literal(0.25, f32)))

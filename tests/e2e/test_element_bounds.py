@@ -221,22 +221,22 @@ def test_a_result_that_is_wrong_everywhere_is_described(change, words, shape):
     assert report.verdict == "FAIL" and words in repr(report)
 
 
-def quantised_layers(count, gain):
+def quantized_layers(count, gain):
     """Each layer finds its own scale, so one rounding that goes the other way moves all after it."""
     net = Net()
     x = net.input("x", (256, 64))
     for _ in range(count):
-        quantised, scale, zero = net.DynamicQuantizeLinear(x, outputs=3)
+        quantized, scale, zero = net.DynamicQuantizeLinear(x, outputs=3)
         weights = net.random.integers(-60, 60, (64, 64), np.int8)
-        product = net.Cast(net.MatMulInteger(quantised, weights, zero), to=1)
+        product = net.Cast(net.MatMulInteger(quantized, weights, zero), to=1)
         x = net.Tanh(net.Mul(product, net.Mul(scale, gain / 277)))
     return net.model(x)
 
 
 @pytest.mark.slow
-def test_the_kernels_of_a_deep_quantised_model_vouch_for_it(monkeypatch):
+def test_the_kernels_of_a_deep_quantized_model_vouch_for_it(monkeypatch):
     monkeypatch.setattr(expectations, "tighten_errors", lambda estimate, probes: estimate)
-    report = mixr.verify(quantised_layers(8, 3), draw_normal((256, 64)), target="cpu")
+    report = mixr.verify(quantized_layers(8, 3), draw_normal((256, 64)), target="cpu")
     assert report.passed and "together they give these results" in repr(report)
     assert report.as_dict()["outputs"][0]["unchecked"] > 512
 
@@ -248,12 +248,12 @@ def test_right_kernels_that_are_wired_wrongly_do_not_vouch(monkeypatch):
     monkeypatch.setattr(
         ReferenceRun, "run_program", lambda *given: [-x for x in run_program(*given)]
     )
-    assert not mixr.verify(quantised_layers(8, 3), draw_normal((256, 64)), target="cpu").passed
+    assert not mixr.verify(quantized_layers(8, 3), draw_normal((256, 64)), target="cpu").passed
 
 
 @pytest.mark.slow
-def test_measured_errors_judge_anothers_results_of_a_deep_quantised_model():
-    model, (x,) = quantised_layers(16, 1.2), draw_normal((256, 64))
+def test_measured_errors_judge_anothers_results_of_a_deep_quantized_model():
+    model, (x,) = quantized_layers(16, 1.2), draw_normal((256, 64))
     (theirs,) = peer(model, {"x": x})
     report = mixr.verify(model, [x], target="cpu", expected=[theirs])
     assert (

@@ -209,7 +209,7 @@ def test_a_subgraph_in_16_bits_is_judged_as_exactly_as_any_node(dtype, plant, no
     assert check(branch(dtype)).node.startswith("If node")
 
 
-def quantised_network(opset=18):
+def quantized_network(opset=18):
     """Each operand goes through QuantizeLinear and DequantizeLinear, and many values tie."""
     net = Net(opset)
     x = net.input("x", (32, 64))
@@ -221,14 +221,14 @@ def quantised_network(opset=18):
 
 
 @pytest.mark.parametrize("opset", [13, 21])
-def test_a_quantised_model_agrees(opset, plant, no_peer):
-    assert_agrees(check(quantised_network(opset)))
+def test_a_quantized_model_agrees(opset, plant, no_peer):
+    assert_agrees(check(quantized_network(opset)))
     plant("DequantizeLinear", lambda node: replace(node, inputs=[node[0], node[1] * 1.001]))
-    assert check(quantised_network(opset)).node.startswith("DequantizeLinear")
+    assert check(quantized_network(opset)).node.startswith("DequantizeLinear")
 
 
-def test_onnxruntime_passes_a_product_with_dequantised_weights():
-    """Its rewrites would quantise the other operand too."""
+def test_onnxruntime_passes_a_product_with_dequantized_weights():
+    """Its rewrites would quantize the other operand too."""
     net = Net(21)
     w = net.random.integers(-127, 127, (128, 64), "i1")
     w = net.DequantizeLinear(w, np.full(64, 0.002, np.float32), np.zeros(64, np.int8), axis=1)
@@ -237,8 +237,8 @@ def test_onnxruntime_passes_a_product_with_dequantised_weights():
     assert report.passed, report
 
 
-def test_onnxruntime_passes_a_model_with_quantised_activations():
-    report = mixr.verify(quantised_network(), target="cpu", against="onnxruntime")
+def test_onnxruntime_passes_a_model_with_quantized_activations():
+    report = mixr.verify(quantized_network(), target="cpu", against="onnxruntime")
     assert report.passed, report
 
 

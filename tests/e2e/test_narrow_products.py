@@ -1,4 +1,4 @@
-"""Products of two quantised operands multiply 8-bit levels, and only levels pass between layers."""
+"""Products of two quantized operands multiply 8-bit levels, and only levels pass between layers."""
 
 import numpy as np
 import pytest

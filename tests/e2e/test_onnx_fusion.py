@@ -137,7 +137,7 @@ def test_kernels_that_differ_in_the_sign_of_a_zero_are_not_shared(device):
     assert [np.signbit(out).all() for out in outputs] == [False, True]
 
 
-def test_quantised_operators(device):
+def test_quantized_operators(device):
     net, random = Net(), np.random.default_rng(0)
     x, scale, zero = net.DynamicQuantizeLinear(net.input("x", (20, 64)), outputs=3)
     w = random.integers(-60, 60, (64, 48), np.int8)

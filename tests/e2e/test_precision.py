@@ -179,7 +179,7 @@ HARMLESS = {
     "a norm": lambda net: net.LayerNormalization(
         net.Add(floats(net), net.Cast(ids(net), to=FLOAT)), net.weight(16)
     ),
-    "a quantised activation": lambda net: net.DequantizeLinear(
+    "a quantized activation": lambda net: net.DequantizeLinear(
         net.QuantizeLinear(floats(net), 0.05, np.int8(0)), 0.05, np.int8(0)
     ),
     "a sign": lambda net: net.Mul(net.Sign(floats(net)), net.Sqrt(net.Abs("x"))),
@@ -193,7 +193,7 @@ def test_integers_that_do_not_reach_a_product_leave_it_rounded(source):
 
 
 @pytest.mark.parametrize("given", [False, True])
-def test_a_dequantised_weight_is_rounded(given):
+def test_a_dequantized_weight_is_rounded(given):
     net = Net()
     w = (
         net.input("w", (16, 64), np.int8)

@@ -308,13 +308,13 @@ def steps(dtype):
     return Case(g.text(leaky, g.floor(g.mul(x, g.full(3, x))), g.min(g.abs(y), g.full(2.5, y))))
 
 
-def quantised_product(dtype):
+def quantized_product(dtype):
     g = Graph()
     a, b = g.argument((12, 40), "si8"), g.argument((40, 16), "si8")
     y = g.convert(g.quant_dot(a, b, dtype=INTEGER), "f32")
     y = g.convert(g.mul(y, g.full(1e-4, y)), dtype)
-    quantised = g.quantizelinear(y, g.full(0.05, y), dtype=shaped(a).dtype)
-    return Case(g.text(quantised), dict.fromkeys((0, 1), (-128, 127)))
+    quantized = g.quantizelinear(y, g.full(0.05, y), dtype=shaped(a).dtype)
+    return Case(g.text(quantized), dict.fromkeys((0, 1), (-128, 127)))
 
 
 def import_net(net, *outputs):
@@ -388,7 +388,7 @@ GRAPHS = (
     segment_sums,
     segment_maxima,
     steps,
-    quantised_product,
+    quantized_product,
     index_of_a_maximum,
     top_three,
     pools,

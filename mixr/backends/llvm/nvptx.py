@@ -212,7 +212,7 @@ class NvptxPrinter(GpuPrinter):
     def _divide_by_constant(self, dividend: SSAValue, divisor: float) -> Parts:
         """Correct a product with the reciprocal by its remainder, where div.rn would branch.
 
-        That rounds correctly unless the remainder underflows, when a quantiser gives 0 in any case.
+        That rounds correctly unless the remainder underflows, when a quantizer gives 0 in any case.
         """
         c, reciprocal, infinity = (
             f"0f{struct.pack('>f', x).hex()}" for x in (divisor, 1 / divisor, float("inf"))

@@ -26,7 +26,7 @@ MAX_INTEGER_TERMS = (2**31 - 1) // 255**2
 
 @dataclass(frozen=True)
 class QuantizedOperand:
-    """An operand of a product is some views, in order, of what one op dequantises."""
+    """An operand of a product is some views, in order, of what one op dequantizes."""
 
     source: DequantizeLinearOp
     views: tuple[ViewOp, ...]

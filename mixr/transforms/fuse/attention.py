@@ -62,7 +62,9 @@ def match_attention(graph: Graph, op: mx.ContractionOp) -> Anchor | None:
         scores = graph.ops[graph.position[first]]
         paged = find_paged_values(graph, scores.operands[1]) | find_paged_values(graph, op.rhs)
         anchor = _match(graph, op, first, between, paged)
-        if anchor := anchor or (paged and _match(graph, op, first, between, set())):
+        if paged and not anchor:
+            anchor = _match(graph, op, first, between, set())
+        if anchor:
             anchor.absorbed = (scores,)
             return anchor
     return None

@@ -1,4 +1,4 @@
-"""Let the kernel that stores a value quantise it too, as a norm does for the next layer's product.
+"""Let the kernel that stores a value quantize it too, as a norm does for the next layer's product.
 
 The wide value is still stored, since a residual needs it. But no launch reads it just to round it.
 """
@@ -30,7 +30,7 @@ def find_quantized_load(spec: KernelSpec) -> Load | None:
 
 
 def join_quantizer(writer: KernelSpec, quantizer: KernelSpec, load: Load) -> MapReduce | None:
-    """Return the kernel that fills a quantiser's source, with the quantiser's store added."""
+    """Return the kernel that fills a quantizer's source, with the quantizer's store added."""
     sources = [store for store in writer.stores if store.buffer is load.buffer]
     if not isinstance(writer, MapReduce) or len(sources) != 1 or sources[0].combiner:
         return None

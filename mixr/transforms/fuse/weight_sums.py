@@ -1,4 +1,4 @@
-"""Find the kernels that only sum quantised weights, as a zero point's correction does.
+"""Find the kernels that only sum quantized weights, as a zero point's correction does.
 
 Such a kernel runs once, as the program is loaded. Its result is a constant of the other kernels.
 """

@@ -4,7 +4,7 @@ Rounding keeps a value's leading digits. That suits an activation, but in bf16 t
 to 1,028 are all 1,024. Integers start at an input, a comparison, a cast, a floor, or a constant that counts.
 They pass through views, casts and arithmetic. They end where something else takes over:
 
-- a function such as exp, tanh, cos or softmax, or a quantisation to 8 bits;
+- a function such as exp, tanh, cos or softmax, or a quantization to 8 bits;
 - a lookup, whose result is the table's and not the index's;
 - a multiplication with a whole tensor of data, as when a mask is applied;
 - a product that mixes many terms, so that no integer input keeps a whole network in f32.
@@ -54,7 +54,7 @@ class Content:
     origin: str = ""
     """Where its integers are from, if it has any."""
     is_byte: bool = False
-    """Whether they are from an input of 8 bits or fewer, which may be a quantised weight."""
+    """Whether they are from an input of 8 bits or fewer, which may be a quantized weight."""
 
 
 def find_constant_behind(value: SSAValue, weights: Mapping[SSAValue, Array]) -> Array | None:
@@ -122,7 +122,7 @@ class IntegerFlow:
             if is_cast:
                 return data
         if not carried.origin:
-            # A value that is rounded to nearest is taken for a quantised one, and not for a position.
+            # A value that is rounded to nearest is taken for a quantized one, and not for a position.
             is_whole = isinstance(op, mx.FloorOp | mx.CeilOp)
             return (
                 Content(ContentKind.INTEGERS, "integers that the graph computes")

@@ -1,8 +1,8 @@
-"""Make a product of two dequantised operands multiply their 8-bit levels.
+"""Make a product of two dequantized operands multiply their 8-bit levels.
 
     dot(dequantize(a, sa, za), dequantize(b, sb, zb)) -> dequantize(Σ (a - za)(b - zb), sa * sb)
 
-Fusion then puts the scales, the bias, the activation and the next quantiser in the product's
+Fusion then puts the scales, the bias, the activation and the next quantizer in the product's
 epilogue, so that only levels pass between layers.
 """
 
@@ -38,7 +38,7 @@ from mixr.support.errors import Error, note
 
 @dataclass(frozen=True)
 class FoldQuantization(ModulePass):
-    """Turn products of dequantised operands into quant_dot and quant_convolution."""
+    """Turn products of dequantized operands into quant_dot and quant_convolution."""
 
     name = "fold-quantization"
 

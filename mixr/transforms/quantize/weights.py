@@ -1,12 +1,14 @@
 """Round a layer's weights: to 8 bits with a scale for each output channel, or to 4 bits by blocks."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
 
 from mixr.dialects.migraphx.values import Array
 from mixr.dtypes import DType
+from mixr.targets import count_cores
 
 BLOCK = 32
 """So many weights of 4 bits share one scale."""
@@ -44,13 +46,18 @@ def round_by_block(rows: Array, block: int, scale_type: DType) -> NarrowWeights:
     count, terms = rows.shape
     levels = np.empty((count, terms // 2), np.int8)
     scales = np.empty((count, terms // block), scale_type.numpy)
-    for start in range(0, count, step := max(1, CHUNK // terms)):
+    step = max(1, CHUNK // terms)
+
+    def round_chunk(start: int) -> None:
         part = slice(start, start + step)
         blocks = np.ascontiguousarray(rows[part], np.float32).reshape(-1, block)
         found = _fit_scales(blocks, scale_type)
         nibbles = _round_to_nibbles(blocks, found).astype(np.int8).reshape(-1, terms)
         levels[part] = nibbles[:, ::2] & 15 | nibbles[:, 1::2] << 4
         scales[part] = found.reshape(-1, terms // block)
+
+    with ThreadPoolExecutor(count_cores()) as pool:  # NumPy releases the GIL.
+        list(pool.map(round_chunk, range(0, count, step)))
     return NarrowWeights(levels, scales)
 
 
