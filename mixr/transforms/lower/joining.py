@@ -19,8 +19,9 @@ from mixr.dialects.kernel import spec as kernel_spec
 from mixr.schedules.common.space import Candidate, PerfConfig
 from mixr.schedules.gpu.narrow import streaming
 from mixr.schedules.gpu.skinny import kernel as wide
-from mixr.schedules.gpu.skinny import problem as skinny
+from mixr.schedules.gpu.skinny import runs as skinny
 from mixr.schedules.gpu.skinny.kernel import RING, Place
+from mixr.schedules.gpu.skinny.problem import SkinnyProducts
 from mixr.transforms.lower import choices
 from mixr.transforms.lower.identity import KernelIdentity
 
@@ -51,9 +52,7 @@ class JoinedRun:
         return self.pin.pick(candidates) if self.pin else next(candidates)
 
 
-def list_candidates(
-    problem: skinny.SkinnyProducts, gpu: targets.Gpu, place: Place
-) -> Iterator[Candidate]:
+def list_candidates(problem: SkinnyProducts, gpu: targets.Gpu, place: Place) -> Iterator[Candidate]:
     weights = (each for section in problem.sections for each in section.weights)
     schedule = wide if all(isinstance(each, Load) for each in weights) else streaming
     return schedule.list_candidates(problem, gpu, place)
