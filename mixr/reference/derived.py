@@ -176,7 +176,9 @@ class Expectation:
         """Return the elements whose bounds show little, and their share of those that matter."""
         values = self.estimate.real
         if not self.dtype.is_float:
-            loose = reach > LOOSE * np.ptp(values) if values.size else reach > 0
+            # A lone integer, such as a zero point, has no spread. Its size counts, as a float's does.
+            spread = np.ptp(values) if values.size > 1 else np.abs(values)
+            loose = reach > LOOSE * spread
             return loose, float(loose.sum() / max(1, loose.size))
         size = np.abs(drop_non_finite(values))
         if self.sensitivity is not None:

@@ -241,6 +241,12 @@ def test_the_kernels_of_a_deep_quantized_model_vouch_for_it(monkeypatch):
     assert report.as_dict()["outputs"][0]["unchecked"] > 512
 
 
+def test_a_dynamic_zero_point_is_found_once():
+    """The product's correction reads it, and does not reduce the whole input again."""
+    program = mixr.compile(quantized_layers(1, 3), "cpu")
+    assert len(program._plan.launch_groups) == 3
+
+
 @pytest.mark.slow
 def test_right_kernels_that_are_wired_wrongly_do_not_vouch(monkeypatch):
     monkeypatch.setattr(expectations, "tighten_errors", lambda estimate, probes: estimate)

@@ -55,6 +55,9 @@ def find_costly_values(graph: Graph, products: Iterable[Product]) -> dict[SSAVal
         "each later layer would read its sources and take their reductions again",
     )
     found |= dict.fromkeys(
+        _find_shared_zero_points(graph), "each of its users would take its reductions again"
+    )
+    found |= dict.fromkeys(
         _find_strided_tables(graph),
         "a gather then moves whole rows, where it would read each element from another line",
     )
@@ -119,6 +122,16 @@ def _find_carried_reductions(graph: Graph) -> Iterator[SSAValue]:
             most = MAX_REREAD_LARGE if costs.is_large(type) else MAX_REREAD_SMALL
             if sources > most and len(set(find_users_through_views(source))) > 1:
                 yield source
+
+
+def _find_shared_zero_points(graph: Graph) -> Iterator[SSAValue]:
+    """Yield the lone integers that are rounded from a reduction and used twice, as zero points can be."""
+    for op in graph.ops:
+        if isinstance(op, mx.ConvertOp) and op.result in graph.reduced and op.type.count == 1:
+            source = op.input.owner
+            is_rounded = isinstance(source, mx.ElementwiseOp) and source.kind == "nearbyint"
+            if is_rounded and len(set(find_users_through_views(op.result))) > 1:
+                yield op.result
 
 
 def _find_strided_tables(graph: Graph) -> Iterator[SSAValue]:
