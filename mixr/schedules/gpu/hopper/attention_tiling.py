@@ -144,7 +144,7 @@ class HopperAttentionTiling:
         stage_bytes = sum(operand.tile_bytes for operand in (self.key, self.value, *self.biases))
         operands = query_stages * self.query.tile_bytes + self.stages * stage_bytes
         epilogue = self.epilogue_stages * count_epilogue_stage_bytes(
-            self.spec, self.pv_mma, self.epilogue_n, self.consumers
+            self.spec, self.pv_mma, self.epilogue_n, self.consumers, True
         )
         weights = self.pv_mma.count_scratch_bytes(self.block_m, self.block_n)
         total = max(operands, self.split_kv_bytes) + epilogue + weights + MBARRIER_BYTES

@@ -95,7 +95,7 @@ def count_staging_bytes(stores: Sequence[StagedStore], consumers: int) -> int:
 
 @cache_in_scenario
 def count_epilogue_stage_bytes(
-    spec: Contract | Attention, mma: Mma, epilogue_n: int, consumers: int, takes_bytes: bool = True
+    spec: Contract | Attention, mma: Mma, epilogue_n: int, consumers: int, takes_bytes: bool
 ) -> int:
     """Return the shared memory of one epilogue stage: a panel of each type for each warp."""
     types = {store.value.type for store, _ in find_tma_stores(spec, mma, epilogue_n, takes_bytes)}
