@@ -60,7 +60,9 @@ def test_any_lengths_and_head_sizes(rows, keys, depth, width, dtype, device):
     q, k, v = operands(g, rows, keys, depth, width, dtype)
     program = fused(g, device, attend(g, scores_of(g, q, k), v))
     if device.target != "cpu":
-        assert multiplies_matrices(program) == (dtype != "f32" or device.target.startswith("gfx9"))
+        is_lacking = device.target == "gfx1030" or (device.target, dtype) == ("sm_75", "bf16")
+        has_instruction = dtype != "f32" or device.target.startswith("gfx9")
+        assert multiplies_matrices(program) == (has_instruction and not is_lacking)
 
 
 @pytest.mark.few(18)

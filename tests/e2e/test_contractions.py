@@ -17,7 +17,8 @@ def matrix(g, shape, dtype, swapped):
 
 
 def uses_tensor_cores(program):
-    return program.target == "cpu" or multiplies_matrices(program)
+    """A CPU has none, and nor has RDNA 2."""
+    return program.target in ("cpu", "gfx1030") or multiplies_matrices(program)
 
 
 @pytest.mark.quick(2)
