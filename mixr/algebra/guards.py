@@ -1,6 +1,6 @@
 """These functions keep an operand right when a rewrite lets one of its axes run past its end."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from mixr.algebra import scalar
 from mixr.algebra.index import Expr, Predicate, RangeCheck, Var, simplify_predicate
@@ -36,3 +36,12 @@ def substitute_guarded(root: Scalar, moved: Mapping[Var, Expr]) -> Scalar:
         when = simplify_predicate([*simplify_predicate(load.predicate, moved), *in_range])
         loads[load] = Load(load.type, load.buffer, load.offset.substitute(moved), when)
     return scalar.substitute(root, moved, loads)
+
+
+def guard_loads(root: Scalar, loads: Iterable[Load], where: Predicate) -> Scalar:
+    """Return an expression in which some of its loads are made only where a predicate is true."""
+    guarded: dict[Scalar, Scalar] = {
+        x: Load(x.type, x.buffer, x.offset, simplify_predicate([*x.predicate, *where]))
+        for x in loads
+    }
+    return scalar.substitute(root, {}, guarded)

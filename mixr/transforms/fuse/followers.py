@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from mixr.algebra import scalar, sizes
+from mixr.algebra.guards import guard_loads
 from mixr.algebra.index import (
     Predicate,
     RangeCheck,
@@ -23,7 +24,7 @@ from mixr.algebra.read_backs import (
     place_follower,
     trace_columns,
 )
-from mixr.algebra.scalar import Load, Scalar
+from mixr.algebra.scalar import Load
 from mixr.transforms.fuse.buffers import Buffer
 from mixr.transforms.kernel.axes import normalize_axes
 
@@ -65,10 +66,10 @@ def join_follower(product: Contract, follower: MapReduce) -> Contract | None:
 
 def _restrict(store: Store, where: Predicate, result: Buffer) -> Store:
     """Return a store that is made only somewhere, as are its loads of the result, and any that may stray."""
-    guarded: dict[Scalar, Scalar] = {
-        x: Load(x.type, x.buffer, x.offset, simplify_predicate([*x.predicate, *where]))
+    loads = [
+        x
         for x in scalar.find_loads([store.value])
         if x.buffer is result or not RangeCheck(x.offset, x.buffer.whole.type.size).always
-    }
-    moved = store.substitute({}, guarded) if guarded else store
-    return replace(moved, predicate=simplify_predicate([*store.predicate, *where]))
+    ]
+    predicate = simplify_predicate([*store.predicate, *where])
+    return replace(store, value=guard_loads(store.value, loads, where), predicate=predicate)

@@ -37,18 +37,16 @@ from mixr.schedules.builder import (
     round_up,
 )
 from mixr.schedules.common.evaluate import Evaluator, Point
-from mixr.schedules.common.row_passes import RowPartition, compute_rows, load_for_stores
 from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate, CycleEstimate
-from mixr.schedules.gpu.common.all_reduce import BlockAllReduce
 from mixr.schedules.gpu.common.lengths import bound_within, count_tiles
 from mixr.schedules.gpu.narrow.decode import Decoder
 from mixr.schedules.gpu.narrow.problem import NARROW, NarrowCosts
 from mixr.schedules.gpu.narrow.weights import Encoding, NarrowWeights, match_weights
 from mixr.schedules.gpu.packing import add_copies
 from mixr.schedules.gpu.skinny.ends import (
-    PrologueEvaluator,
     branch,
+    compute_prologue,
     load_for_outputs,
     locate_columns,
     store_outputs,
@@ -457,16 +455,11 @@ class _Kernel:
     # ---- The rows
 
     def _fill_rows(self) -> None:
-        t, b, spec, row = self.t, self.b, self.problem.prologue, self.problem.row
-        self.rows = b.allocate_scratch(self.encoding.dtype, row.extent * t.row_pitch)
-        offset = row.expr * t.row_pitch + self.problem.k.expr
-        evaluator = PrologueEvaluator(b, self.rows, offset, self.block)
-        sharing = t.threads // next_power_of_two(row.extent)
-        point = Point().along(spec.rows, self.thread // sharing)
-        partition = RowPartition(VECTOR, 8, sharing, self.thread % sharing)
-        all_reduce = BlockAllReduce(evaluator, t.gpu, self.thread, t.threads, sharing, 1)
-        load_for_stores(evaluator, spec, point, partition)
-        compute_rows(evaluator, spec, point, partition, all_reduce.combine)
+        t, b, problem = self.t, self.b, self.problem
+        self.rows = b.allocate_scratch(self.encoding.dtype, problem.row.extent * t.row_pitch)
+        compute_prologue(
+            b, problem, t.gpu, self.rows, t.row_pitch, self.block, self.thread, t.threads
+        )
 
     def _load_terms(self, step: Expr) -> Value:
         """Return the rows' terms that meet a lane's vector. Past the end of k they are zeros."""

@@ -10,9 +10,12 @@ from mixr.algebra import scalar
 from mixr.algebra.index import ZERO, Expr, RangeCheck, simplify_predicate
 from mixr.algebra.kernel_spec import Store
 from mixr.algebra.scalar import Scalar
-from mixr.schedules.builder import Builder, Value
+from mixr.schedules.builder import Builder, Value, next_power_of_two
 from mixr.schedules.common.evaluate import Evaluator, Point, StoreReducer
-from mixr.schedules.gpu.skinny.problem import SUMS, Section
+from mixr.schedules.common.row_passes import RowPartition, compute_rows, load_for_stores
+from mixr.schedules.gpu.common.all_reduce import BlockAllReduce
+from mixr.schedules.gpu.skinny.problem import SUMS, VECTOR, Section, SkinnyProducts
+from mixr.targets import Gpu
 
 
 def branch(b: Builder, *checks: RangeCheck) -> AbstractContextManager[None]:
@@ -22,7 +25,7 @@ def branch(b: Builder, *checks: RangeCheck) -> AbstractContextManager[None]:
     return nullcontext()
 
 
-class PrologueEvaluator(Evaluator):
+class _PrologueEvaluator(Evaluator):
     """This evaluator stores the rows in shared memory. Only the first block makes the other stores."""
 
     def __init__(self, b: Builder, rows: SSAValue, offset: Expr, block: Expr):
@@ -43,6 +46,31 @@ class PrologueEvaluator(Evaluator):
         super().store(
             (replace(x, predicate=(*x.predicate, is_first)) for x in others), point, given
         )
+
+
+def share_rows(problem: SkinnyProducts, thread: Expr, threads: int) -> tuple[Point, RowPartition]:
+    """Return the row that a thread works on in the prologue, and its share of that row."""
+    sharing = threads // next_power_of_two(problem.row.extent)
+    point = Point().along(problem.prologue.rows, thread // sharing)
+    return point, RowPartition(VECTOR, 8, sharing, thread % sharing)
+
+
+def compute_prologue(
+    b: Builder,
+    problem: SkinnyProducts,
+    gpu: Gpu,
+    rows: SSAValue,
+    pitch: int,
+    block: Expr,
+    thread: Expr,
+    threads: int,
+) -> None:
+    """Compute the rows into shared memory, `pitch` apart. A barrier must follow."""
+    evaluator = _PrologueEvaluator(b, rows, problem.row.expr * pitch + problem.k.expr, block)
+    point, partition = share_rows(problem, thread, threads)
+    all_reduce = BlockAllReduce(evaluator, gpu, thread, threads, partition.threads, 1)
+    load_for_stores(evaluator, problem.prologue, point, partition)
+    compute_rows(evaluator, problem.prologue, point, partition, all_reduce.combine)
 
 
 def locate_columns(section: Section, pair: Expr) -> Point:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mixr.algebra import scalar
+from mixr.algebra.guards import guard_loads
 from mixr.algebra.in_place import updates_in_place
 from mixr.algebra.index import (
     ZERO,
@@ -22,7 +23,7 @@ from mixr.algebra.kernel_spec import (
     order_by_stride,
 )
 from mixr.algebra.read_backs import place_follower
-from mixr.algebra.scalar import Apply, InRange, Load, Scalar
+from mixr.algebra.scalar import Apply, InRange, Scalar
 from mixr.schedules.gpu.skinny.problem import Misfit, Output, Product, require_fit
 
 
@@ -103,9 +104,4 @@ def add_follower(
 
 def _guard(value: Scalar, where: Predicate) -> Scalar:
     """Return a value that loads nothing at the columns where its kernel has no point."""
-    loads: dict[Scalar, Scalar] = {
-        x: Load(x.type, x.buffer, x.offset, simplify_predicate([*x.predicate, *where]))
-        for x in scalar.find_loads([value])
-        if x.vars
-    }
-    return scalar.substitute(value, {}, loads)
+    return guard_loads(value, (x for x in scalar.find_loads([value]) if x.vars), where)

@@ -30,17 +30,16 @@ from mixr.schedules.builder import (
     round_up,
 )
 from mixr.schedules.common.evaluate import Evaluator, Point
-from mixr.schedules.common.row_passes import RowPartition, compute_rows, load_for_stores
 from mixr.schedules.common.scheduled import ScheduledKernel
 from mixr.schedules.common.space import Candidate, enumerate_candidates
-from mixr.schedules.gpu.common.all_reduce import BlockAllReduce
 from mixr.schedules.gpu.gated_products import MmaTile
 from mixr.schedules.gpu.packing import add_copies
 from mixr.schedules.gpu.skinny.ends import (
-    PrologueEvaluator,
     branch,
+    compute_prologue,
     load_for_outputs,
     locate_columns,
+    share_rows,
     store_outputs,
 )
 from mixr.schedules.gpu.skinny.problem import VECTOR, Section, SkinnyProducts
@@ -259,25 +258,20 @@ class _SkinnyKernel:
         self.b.async_copy_commit()
 
     def _fill_rows(self) -> None:
-        t, b, spec = self.t, self.b, self.problem.prologue
-        row, k = self.problem.row, self.problem.k
-        offset = row.expr * t.pitch + k.expr
-        evaluator = PrologueEvaluator(b, self.rows, offset, self.block)
-        sharing = t.threads // next_power_of_two(row.extent)
-        point = Point().along(spec.rows, self.thread // sharing)
-        partition = RowPartition(VECTOR, 8, sharing, self.thread % sharing)
-        if len(spec.stores) == 1 and self._try_to_copy_rows(point, partition, offset):
+        t, b, problem = self.t, self.b, self.problem
+        if len(problem.prologue.stores) == 1 and self._try_to_copy_rows():
             b.async_copy_commit()
             b.async_copy_wait(0)
         else:
-            all_reduce = BlockAllReduce(evaluator, t.gpu, self.thread, t.threads, sharing, 1)
-            load_for_stores(evaluator, spec, point, partition)
-            compute_rows(evaluator, spec, point, partition, all_reduce.combine)
+            compute_prologue(
+                b, problem, t.gpu, self.rows, t.pitch, self.block, self.thread, t.threads
+            )
         b.barrier(t.threads)
 
-    def _try_to_copy_rows(self, point: Point, partition: RowPartition, offset: Expr) -> bool:
+    def _try_to_copy_rows(self) -> bool:
         """Copy many rows by cp.async, which has them all on their way at once."""
         problem, rows = self.problem, self.problem.prologue.stores[0].value
+        point, partition = share_rows(problem, self.thread, self.t.threads)
         step = partition.threads * VECTOR
         is_dense = isinstance(rows, scalar.Load) and rows.offset.stride(problem.k) == 1
         if not is_dense or problem.k.extent % step or problem.k.extent <= step * partition.unroll:
@@ -285,7 +279,7 @@ class _SkinnyKernel:
         k = RegisterAxis("y", problem.k.extent // step).expr * step
         point = point.along([problem.k], k + partition.rank * VECTOR + self.mma.vector.expr)
         with branch(self.b, *point.in_bounds):
-            into = offset.substitute(point.at)
+            into = (problem.row.expr * self.t.pitch + problem.k.expr).substitute(point.at)
             return self.evaluator.try_async_copy(rows, point, (), self.rows, into)
 
     def _compute_tile(self, turn: Expr) -> None:
